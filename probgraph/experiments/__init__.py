@@ -1,0 +1,1 @@
+"""Cross-validated graph classification runs."""

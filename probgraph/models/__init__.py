@@ -1,0 +1,1 @@
+"""What is assumed: distributions, Pyro models and their hand-written guides."""

@@ -1,0 +1,1 @@
+"""torch and PyTorch Geometric modules."""
