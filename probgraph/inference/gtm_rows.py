@@ -1,0 +1,111 @@
+"""A table of any size, read in chunks and in normalised units."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Summary = TypeVar("Summary")
+
+# Sums are taken block by block and added in order, in memory and under Dask alike, so the two agree.
+BLOCK_CELLS = 2**22
+_CHUNK_STEP = 512
+
+
+class Chunk(NamedTuple):
+    rows: Tensor
+    """(n, D), with NaN at missing cells."""
+    weights: Tensor | None
+
+
+class RowSource:
+    """Rows in a tensor, an array, a memory map or a Dask array, with optional weights. Nothing is copied.
+
+    Chunks come out as ``(rows - center) / scale``, on ``device`` (by default a tensor's own).
+    """
+
+    def __init__(
+        self,
+        rows: Any,
+        weights: Tensor | np.ndarray | None = None,
+        *,
+        center: Tensor | None = None,
+        scale: Tensor | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.rows = rows.detach() if isinstance(rows, Tensor) else rows
+        self.weights = weights
+        self.center, self.scale = center, scale
+        self.device = device or (rows.device if isinstance(rows, Tensor) else torch.device("cpu"))
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+    @property
+    def n_columns(self) -> int:
+        return self.rows.shape[1]
+
+    def take(self, index: Any) -> Self:
+        """The rows at a slice or at an array of positions."""
+        part = copy.copy(self)
+        part.rows = self.rows[index]
+        part.weights = None if self.weights is None else self.weights[index]
+        return part
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        """Normalised chunks: in float64, or as they are where there is nothing to normalise."""
+        for block in self._blocks():
+            rows = block.rows.compute() if is_dask(block.rows) else block.rows
+            for start in range(0, len(block), size):
+                chunk = self._tensor(rows[start : start + size])
+                if self.center is not None and self.scale is not None:
+                    chunk = (chunk - self.center).mul_(1 / self.scale)
+                weights = None if block.weights is None else self._tensor(block.weights[start : start + size])
+                yield Chunk(chunk, weights)
+
+    def total(self, summarize: Callable[["RowSource"], Summary]) -> Summary:
+        """The sum of ``summarize`` over blocks of rows. Dask's workers each return only their summaries."""
+        if not is_dask(self.rows):
+            return reduce(operator.add, map(summarize, self._blocks()))
+        import dask
+
+        pieces = self.rows.rechunk((self._block_rows(), -1)).to_delayed().ravel()
+        task = dask.delayed(_Summarizer(summarize), traverse=False)
+        parts = [
+            task(rows, block.weights, self.center, self.scale, self.device)
+            for rows, block in zip(pieces, self._blocks(), strict=True)
+        ]
+        return reduce(operator.add, parts).compute()
+
+    def _block_rows(self) -> int:
+        return _CHUNK_STEP * min(max(BLOCK_CELLS // (self.n_columns * _CHUNK_STEP), 1), 256)
+
+    def _blocks(self) -> Iterator[Self]:
+        size = self._block_rows()
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def _tensor(self, values: Tensor | np.ndarray) -> Tensor:
+        if isinstance(values, np.ndarray):
+            # torch takes neither read-only arrays, negative strides nor every dtype.
+            dtype = np.float32 if values.dtype == np.float32 else np.float64
+            values = torch.from_numpy(np.require(values, dtype, ["C", "W", "A", "E"]))
+        return values.to(self.device)
+
+
+class _Summarizer:
+    """Runs on a Dask worker. As a plain object it is pickled whole, where Dask would take a partial apart."""
+
+    def __init__(self, summarize: Callable[[RowSource], Any]) -> None:
+        self.summarize = summarize
+
+    def __call__(self, rows: Any, weights: Any, center: Any, scale: Any, device: torch.device) -> Any:
+        return self.summarize(RowSource(rows, weights, center=center, scale=scale, device=device))
+
+
+def is_dask(rows: Any) -> bool:
+    return hasattr(rows, "__dask_graph__")
