@@ -1,5 +1,6 @@
 """The ``probgraph`` command."""
 
+import io
 import sys
 
 import typer
@@ -15,6 +16,10 @@ def describe() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a label that the terminal lacks must not end a run
     try:
         app()
     except (InputError, OSError) as error:

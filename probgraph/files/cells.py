@@ -43,7 +43,8 @@ def check_unpacked_size(archive: zipfile.ZipFile) -> None:
     size = sum(member.file_size for member in archive.infolist())
     if size > MAX_UNPACKED_BYTES:
         raise InputError(
-            f"{archive.filename} unpacks to {size / 2**30:.1f} GiB; the limit is {MAX_UNPACKED_BYTES >> 30} GiB."
+            f"{archive.filename} unpacks to {size / 2**30:.1f} GiB; "
+            f"the limit is {MAX_UNPACKED_BYTES >> 30} GiB."
         )
 
 
@@ -81,7 +82,7 @@ def _evenness(sample: list[str], sep: str) -> float:
         return 0
     most = max(Counter(width for width in widths if width > 1).values(), default=0)
     share = most / max(len(widths), 1)
-    # Blanks also stand inside names and titles, so they must split most rows, and clearly more than a mark does.
+    # Blanks also stand inside names and titles, so they must split most rows, and far more than a mark.
     return share if sep != " " else share * 0.6 * (share > 0.5)
 
 

@@ -102,8 +102,8 @@ def _without_comments(path: Path, lines: Iterable[str], result: EdgeList) -> Ite
         could_be_edge = len(words) == 2 or (len(words) == 3 and re.fullmatch(r"[\d.]+", words[2]))
         if re.match(r"#\w", text) and could_be_edge and not _header_columns(words):
             raise InputError(
-                f"{path}, line {number}: {text.strip()!r} could be a comment or an edge. Put a blank after the # "
-                "of a comment, or quotation marks round an id."
+                f"{path}, line {number}: {text.strip()!r} could be a comment or an edge. "
+                "Put a blank after the # of a comment, or quotation marks round an id."
             )
         if kind := re.match(r"#\s*(un)?directed graph", text, re.IGNORECASE):
             result.directed = not kind[1]
@@ -137,6 +137,9 @@ def _has_other_header(path: Path, grid: pd.DataFrame, lone_first_pair_is_data: b
     first, body = grid.iloc[0], grid.iloc[1:]
     if body.empty or body.iloc[:, :2].isin(first.iloc[:2].tolist()).any(axis=None):
         return False
+    names = [_key(name) for name in first.iloc[:2]]
+    if len({"source", "target"}.intersection(names)) == 1:
+        raise InputError(f"{path} names only one of the columns source and target: {', '.join(first)}.")
     numeric = grid.head(200).apply(lambda column: pd.to_numeric(column, errors="coerce").notna())
     if numeric.iloc[0].any():
         return False

@@ -22,8 +22,8 @@ def read_graph(
 ) -> nx.Graph:
     """Read an edge list, GraphML, GML, GEXF, Pajek or MatrixMarket file, chosen by its suffix.
 
-    The graph is undirected unless the file or ``directed`` says otherwise. Node ids are text, exactly as in the
-    file. ``nodes`` is a node list (a file, or the ids), which adds isolated nodes and sets the order. Loops,
+    The graph is undirected unless the file or ``directed`` says otherwise. Node ids are text, as in the file.
+    ``nodes`` is a node list (a file, or the ids), which adds isolated nodes and sets the order. Loops,
     repeated edges and edge attributes are dropped, and ``graph.graph["notes"]`` says so.
     """
     path = existing_file(path)

@@ -69,7 +69,9 @@ def read_table(
         notes.append(f"Ignored columns: {_listed(ignored)}.")
     if missing := int(features.isna().sum().sum()):
         notes.append(f"Missing cells: {missing:,}.")
-    summary = f"Read {path.name}: {len(features):,} rows, {features.shape[1]} numeric columns ({_listed(features)})."
+    _check_no_totals(path, frame, features)
+    size = f"{len(features):,} rows, {features.shape[1]} numeric columns"
+    summary = f"Read {path.name}: {size} ({_listed(features)})."
     ids = [str(row) for row in range(1, len(frame) + 1)] if id is None else _texts(frame[id])
     return Table(features, ids, None if label is None else _texts(frame[label]), [summary, *notes])
 
@@ -115,6 +117,14 @@ def _listed(names: Iterable[str], most: int = 14) -> str:
 
 def _texts(column: pd.Series) -> list[str]:
     return column.astype("string").fillna("").tolist()
+
+
+def _check_no_totals(path: Path, frame: pd.DataFrame, features: pd.DataFrame) -> None:
+    last, sums = features.iloc[-1].dropna(), features.iloc[:-1].sum()
+    named = str(frame.iloc[-1, 0]).casefold().rstrip(":") in ("total", "totals", "grand total", "sum")
+    adds_up = len(features) > 3 and (last != 0).sum() > 1 and np.allclose(last, sums[last.index], 1e-9, 0)
+    if named or adds_up:
+        raise InputError(f"{path}, row {frame.index[-1]} is a row of totals. Remove it.")
 
 
 def _check_size(path: Path, cells: int) -> None:

@@ -58,6 +58,7 @@ def test_ids_come_back_as_given(read, text, nodes):
 @pytest.mark.parametrize(
     ("text", "name", "message"),
     [
+        ("target,weight\na,1\nb,2\n", "g.csv", "only one of the columns"),
         ("", "g.txt", "no edges"),
         ("boss,worker\na,b\nb,c\n", "g.csv", "header or an edge"),
         ("a,b\nb,c\nc\nc,d\n", "g.csv", "line 3 has 1 cells"),

@@ -80,6 +80,8 @@ def test_asked_columns_come_in_the_asked_order(read):
         ("a;b\n1.234;2,5\n", {"decimal": ","}, "'1.234'"),
         ("a,b\n1,inf\n", {}, "row 2, column 'b' is infinite"),
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "line 3 has 3 cells"),
+        ("a,b\n1,2\n3,4\n5,7\n9,13\n", {}, "row 5 is a row of totals"),
+        ("id,a\nx,1\ny,2\nTotal,3\n", {}, "row 4 is a row of totals"),
         ("a,a\n1,2\n", {}, "several columns named 'a'"),
         ("a,b\n", {}, "no rows"),
         ("a,b\nx,y\n", {}, "no numeric column"),
