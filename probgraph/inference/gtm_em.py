@@ -22,6 +22,14 @@ class MapFit(NamedTuple):
     converged: bool
 
 
+class BatchFit(NamedTuple):
+    state: MapState
+    history: list[float]
+    converged: bool
+    statistics: Statistics
+    """Of all rows, at ``state``."""
+
+
 def fit_batch(
     updates: MapUpdates,
     source: RowSource,
@@ -31,7 +39,7 @@ def fit_batch(
     tol: float,
     momentum: bool = True,
     progress: bool = False,
-) -> MapFit:
+) -> BatchFit:
     """Iterate until the objective gains less than ``tol`` nats a row. ``history`` holds it, and never falls.
 
     EM creeps along in one direction for long stretches. With ``momentum`` each step also repeats part of the
@@ -58,8 +66,8 @@ def fit_batch(
             advance()
             # Two steps, since the one that follows a restart of the momentum is always short.
             if tol > 0 and len(history) > 2 and objective - history[-3] < 2 * tol * statistics.rows:
-                return MapFit(state, history, True)
-    return MapFit(state, history, False)
+                return BatchFit(state, history, True, statistics)
+    return BatchFit(state, history, False, statistics)
 
 
 class IncrementalEM:

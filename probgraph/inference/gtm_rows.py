@@ -50,6 +50,9 @@ class RowSource:
     def n_columns(self) -> int:
         return self.rows.shape[1]
 
+    def normalized(self, center: Tensor, scale: Tensor) -> "RowSource":
+        return RowSource(self.rows, self.weights, center=center, scale=scale, device=self.device)
+
     def take(self, index: Any) -> Self:
         """The rows at a slice or at an array of positions."""
         part = copy.copy(self)

@@ -20,7 +20,7 @@ class Statistics:
     counts: Tensor
     """(K,): Σ r."""
     sums: Tensor
-    """(K, D): Σ r x, or its projection on a space that holds Φ's columns, which is all that the M-step uses."""
+    """(K, D): Σ r x, or its projection on a space that holds Φ's columns, which is all that is used."""
     missing: Tensor
     """(K, D): Σ r over the rows that lack a column; a scalar zero if no row does."""
     squares: Tensor

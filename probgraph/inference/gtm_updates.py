@@ -13,6 +13,7 @@ from probgraph.errors import check_choice
 from probgraph.inference.gtm_rows import RowSource
 from probgraph.inference.gtm_statistics import Statistics, collect
 from probgraph.models import gtm_maths
+from probgraph.models.gtm import GTMGuide, GTMModel
 from probgraph.models.gtm_weights import (
     PRECISION_RATE,
     Regularization,
@@ -21,6 +22,7 @@ from probgraph.models.gtm_weights import (
     expected_log,
     precision_concentration,
     precision_prior,
+    regularization_at,
     weights_prior,
 )
 from probgraph.models.lattice import axis_spans, basis_matrix, check_lattice, lattice_points
@@ -47,6 +49,21 @@ class MapState:
     """(M, M): a square root of the covariance that W's columns share."""
     concentration: Tensor | None = None
     """The shape of β's Gamma factor."""
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: GTMModel, guide: GTMGuide) -> "MapState":
+        weights, precision = guide.weights_factor(), guide.precision_factor()
+        point = weights.mean, precision.mean, model.regularization_at(precision.mean)
+        if isinstance(weights, SharedCovarianceNormal) and isinstance(precision, Gamma):
+            return cls(*point, weights.root, precision.concentration)
+        return cls(*point)
+
+    @torch.no_grad()
+    def write(self, model: GTMModel, guide: GTMGuide) -> None:
+        if model.regularization == "auto":
+            model.log_regularization.copy_(self.regularization.log())
+        guide.assign(model, self.weights, self.precision, self.root, self.concentration)
 
     def factors(self) -> tuple[SharedCovarianceNormal, Gamma] | None:
         if self.root is None or self.concentration is None:
@@ -79,10 +96,7 @@ class MapUpdates:
         return self.basis_matrix @ state.weights
 
     def regularization_at(self, precision: Tensor) -> Tensor:
-        """λ as specified; for ``"auto"``, its starting value."""
-        if self.regularization == "1/beta":
-            return 1 / precision
-        return precision.new_tensor(0.1 if self.regularization == "auto" else self.regularization)
+        return regularization_at(self.regularization, precision)
 
     def statistics(self, state: MapState, source: RowSource) -> Statistics:
         """The E-step."""

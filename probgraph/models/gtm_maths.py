@@ -55,7 +55,7 @@ def responsibilities(logits: Tensor) -> Tensor:
 def shared_log_terms(
     squares: Tensor, cells: Scalar, rows: Scalar, nodes: int, precision: Scalar, log_precision: Scalar
 ) -> Tensor:
-    """What `logits` leaves out of the log density of ``rows`` rows with ``cells`` cells and Σx² ``squares``."""
+    """What `logits` leaves out of the log density, given Σx² and the numbers of known cells and of rows."""
     normalizer = 0.5 * cells * (log_precision - math.log(2 * math.pi)) - rows * math.log(nodes)
     return -0.5 * precision * squares + normalizer
 

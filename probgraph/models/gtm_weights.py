@@ -16,6 +16,7 @@ Regularization = float | str
 
 # Vague in normalised units, but it keeps β finite when the map passes through every row.
 PRECISION_RATE = 1e-3
+FIRST_REGULARIZATION = 0.1
 
 
 def check_regularization(regularization: Regularization, estimate: str | None = None) -> None:
@@ -30,11 +31,19 @@ def check_regularization(regularization: Regularization, estimate: str | None = 
         raise InputError("regularization='auto' uses the evidence, which needs estimate='bayes'.")
 
 
+def regularization_at(regularization: Regularization, precision: Tensor) -> Tensor:
+    """λ as specified; for ``"auto"``, its starting value."""
+    if regularization == "1/beta":
+        return 1 / precision
+    return precision.new_tensor(FIRST_REGULARIZATION if regularization == "auto" else regularization)
+
+
 def weights_prior(regularization: Tensor, shape: tuple[int, ...]) -> dist.TorchDistribution:
     """N(0, 1/λ) on each weight. λ = 0 is the flat prior, which adds nothing to the objective."""
     if bool((regularization == 0).all()):
         return weights_prior(regularization + 1, shape).mask(False)
-    return dist.Normal(regularization.new_zeros(()), regularization.rsqrt()).expand(shape).to_event(2)
+    scale = regularization.rsqrt()[..., None, None].expand(*regularization.shape, *shape)
+    return dist.Normal(scale.new_zeros(()), scale).to_event(2)
 
 
 def precision_concentration(regularization: Regularization, n_weights: int) -> float:

@@ -39,7 +39,7 @@ def _check_shape(name: str, shape: Sequence[int], limit: int) -> Shape:
 
 
 def lattice_points(grid: Shape) -> Tensor:
-    """The (K, L) nodes of a regular lattice on [-1, 1]^L. K values reshaped to ``grid`` are indexed [x, y]."""
+    """The (K, L) nodes of a regular lattice on [-1, 1]^L. Reshaped to ``grid``, they are indexed [x, y]."""
     return torch.cartesian_prod(*map(_axis, grid)).reshape(-1, len(grid))
 
 
