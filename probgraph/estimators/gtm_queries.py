@@ -69,6 +69,12 @@ class MapQueries(Estimator):
         """(n, L): the posterior standard deviation of each row's place on the map."""
         return self._per_row(X, lambda rows, shares: _variance(shares, self.model_.lattice).sqrt())
 
+    def occupancy(self, X: Any, sample_weight: Any = None) -> np.ndarray:
+        """(K,): how many of the rows each node explains."""
+        rows = self._source(X).rows
+        weights = check_weights(sample_weight, len(rows))
+        return self._node_sums(rows, (np.ones(len(rows)) if weights is None else weights)[:, None])[:, 0]
+
     def score_samples(self, X: Any) -> np.ndarray:
         """The log density of each row's known cells, in the data's units."""
         mixture, source = self._mixture(), self._source(X)
@@ -132,9 +138,10 @@ class MapQueries(Estimator):
             weights.detach(), precision.detach(), model.basis_matrix, model.center, model.scale
         )
 
-    def _source(self, X: Any) -> RowSource:
+    def _source(self, X: Any, checked: bool = False) -> RowSource:
         check_is_fitted(self)
-        return RowSource(check_rows(self, X, reset=False), device=self.model_.lattice.device)
+        rows = X if checked else check_rows(self, X, reset=False)
+        return RowSource(rows, device=self.model_.lattice.device)
 
     def _chunks(self, source: RowSource) -> Iterator[Tensor]:
         for chunk in source.chunks(chunk_rows(len(self.model_.lattice), source.device)):
@@ -152,9 +159,19 @@ class MapQueries(Estimator):
                 gtm_maths.responsibilities(gtm_maths.logits(rows, centers, mixture.precision, observed)),
             )
 
-    def _per_row(self, X: Any, answer: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray:
-        source = self._source(X)
+    def _per_row(
+        self, X: Any, answer: Callable[[Tensor, Tensor], Tensor], checked: bool = False
+    ) -> np.ndarray:
+        source = self._source(X, checked)
         return _gather((answer(*chunk) for chunk in self._posteriors(source)), len(source))
+
+    def _node_sums(self, rows: Any, values: np.ndarray) -> np.ndarray:
+        """(K, T): Σ_n r_nk values_n, for rows that have been checked."""
+        sums, start = self.model_.lattice.new_zeros(len(self.model_.lattice), values.shape[1]), 0
+        for _, shares in self._posteriors(self._source(rows, checked=True)):
+            sums += shares.T @ shares.new_tensor(values[start : start + len(shares)])
+            start += len(shares)
+        return _numpy(sums)
 
     def _places(self, places: Any) -> Tensor:
         lattice = self.model_.lattice
