@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from pyro import poutine
-from torch.distributions import Bernoulli
+from torch.distributions import Bernoulli, Distribution
 
 from probgraph.errors import InputError
 from probgraph.inference.traces import (
@@ -42,13 +42,8 @@ def analyse(model: Program, guide: Program) -> Dependence:
         values = latent_values(guide_sites)
         model_sites = run_with(model, values)
         _check_sites_match(model_sites, guide_sites)
-        in_guide, in_model = _footprint(guide, values), _footprint(model, values)
-        offered = [
-            argument
-            for site in model_sites.values()
-            if isinstance(site["fn"], Integrable)
-            for argument in site["fn"].integrated_arguments()
-        ]
+        factors = {name: site["fn"] for name, site in guide_sites.items() if not is_point(site)}
+        in_guide, in_model = _terms(guide, values, {}), _terms(model, values, factors)
         integrable, independent = set(), set()
         for name, site in guide_sites.items():
             if not is_latent(site) or is_point(site):
@@ -56,9 +51,8 @@ def analyse(model: Program, guide: Program) -> Dependence:
             guide_users, model_users = set(), set()
             for other in _other_values(site):
                 changed = {**values, name: other}
-                guide_users |= _moved(in_guide, _footprint(guide, changed)) - {name}
-                if not site["fn"].has_rsample or any(site["value"] is argument for argument in offered):
-                    model_users |= _moved(in_model, _footprint(model, changed)) - {name}
+                guide_users |= _moved(in_guide, _terms(guide, changed, {})) - {name}
+                model_users |= _moved(in_model, _terms(model, changed, factors)) - {name}
             if not site["fn"].has_rsample:
                 _check_discrete(name, model_sites.get(name), model_users, guide_users)
             if not guide_users:
@@ -118,32 +112,32 @@ def _other_values(site: Site) -> Iterator[torch.Tensor]:
         yield from (factor.sample() for _ in range(10))
 
 
-def _footprint(program: Program, values: Mapping[str, torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-    """For each site, everything that the ELBO takes from it as drawn."""
-    with seeded(0):  # dropout in an encoder must not look like dependence
-        sites = run_with(program, values)
-    footprint = {}
-    for name, site in sites.items():
-        distribution = site["fn"]
-        if isinstance(distribution, Integrable):
-            arguments = distribution.integrated_arguments()
-            derived = [argument for argument in arguments if all(argument is not v for v in values.values())]
-            footprint[name] = [*derived, *distribution.sampled_arguments(), site["value"]]
-        else:
-            footprint[name] = [log_density(site)]
-    return footprint
+def _terms(
+    program: Program, values: Mapping[str, torch.Tensor], factors: Mapping[str, Distribution]
+) -> dict[str, float]:
+    """Each site's expected log density, were all the ``factors`` integrated out."""
+
+    def factor_of(value: torch.Tensor) -> Distribution | None:
+        return next((factors.get(name) for name in values if values[name] is value), None)
+
+    device = next((value.device for value in values.values()), None)
+    with seeded(0, device):  # dropout in an encoder must not look like dependence
+        return {
+            name: float(
+                site["fn"].expected_log_prob(site["value"], factor_of)
+                if isinstance(site["fn"], Integrable)
+                else log_density(site)
+            )
+            for name, site in run_with(program, values).items()
+        }
 
 
-def _moved(before: Mapping[str, list[torch.Tensor]], after: Mapping[str, list[torch.Tensor]]) -> set[str]:
-    return set(before.keys() ^ after.keys()) | {
+def _moved(before: Mapping[str, float], after: Mapping[str, float]) -> set[str]:
+    # Sums on a GPU vary in their last bits. NaN is the optimiser's to report.
+    return {
         name
-        for name in before.keys() & after.keys()
-        if len(before[name]) != len(after[name]) or not all(map(_same, before[name], after[name]))
+        for name in before.keys() | after.keys()
+        if name not in before
+        or name not in after
+        or abs(before[name] - after[name]) > 1e-11 * min(abs(before[name]), abs(after[name]))
     }
-
-
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first is second or first.layout != torch.strided:  # sparse tensors are data
-        return True
-    # Sums on a GPU vary in their last bits.
-    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-10, atol=0, equal_nan=True)

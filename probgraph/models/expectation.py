@@ -16,14 +16,6 @@ sampled. Use the tensor itself in that case.
 class Integrable:
     """Mixin for a distribution whose expected log density under the guide has a closed form or a bound."""
 
-    def integrated_arguments(self) -> tuple[torch.Tensor, ...]:
-        """The arguments, as they were passed in, that `expected_log_prob` looks up with ``factor_of``."""
-        raise NotImplementedError
-
-    def sampled_arguments(self) -> tuple[torch.Tensor, ...]:
-        """The other tensor arguments. They are used as drawn, so they must not depend on integrated ones."""
-        return ()
-
     def expected_log_prob(self, value: torch.Tensor, factor_of: FactorOf) -> torch.Tensor:
         """A scalar lower bound on the guide's expectation of ``log_prob(value).sum()``.
 
