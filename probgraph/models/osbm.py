@@ -13,7 +13,7 @@ from probgraph.errors import InputError, check_choice
 from probgraph.models.osbm_candidates import nearest_pattern_factor, normalized
 from probgraph.models.osbm_data import GraphData, as_graph_data
 from probgraph.models.osbm_edges import Edges, check_pairwise_size
-from probgraph.models.osbm_memberships import BernoulliFactor, MembershipPrior, PatternFactor
+from probgraph.models.osbm_memberships import BernoulliFactor, MembershipPrior, PatternFactor, beta_vector
 from probgraph.models.osbm_weights import WeightLayout
 from probgraph.models.parameters import LocalModule
 
@@ -77,7 +77,7 @@ class OSBMModel(LocalModule):
 
     def proportions_prior(self) -> dist.Distribution:
         inside, outside = (self.anchor.new_full((self.n_clusters,), x) for x in self.proportion_prior)
-        return dist.Beta(inside, outside).to_event(1)
+        return beta_vector(inside, outside)
 
     def weights_prior(self) -> dist.Distribution:
         """Any distribution with event shape ``(layout.size,)``."""
@@ -152,8 +152,8 @@ class OSBMGuide(LocalModule):
     def proportions_factor(self) -> dist.Distribution:
         inside, outside = self._fitted(self.log_concentrations)
         if self.estimate == "point":
-            return dist.Delta((inside - outside).sigmoid(), event_dim=1)
-        return dist.Beta(inside.exp(), outside.exp()).to_event(1)
+            return dist.Delta((inside - outside).sigmoid(), event_dim=1, validate_args=False)
+        return beta_vector(inside.exp(), outside.exp())
 
     def weights_factor(self) -> dist.Distribution:
         loc = self._fitted(self.weights_loc)
@@ -176,7 +176,7 @@ class OSBMGuide(LocalModule):
         return PatternFactor(self.patterns, normalized(logits), self.candidates)
 
     def initialize(self, model: OSBMModel, data: Any) -> None:
-        """Allocate the parameters, at random memberships, unless there are some. A fit is a far better start."""
+        """Allocate the parameters, at random memberships, unless there are some. A fit starts better."""
         data = model.prepare(data)
         layout = model.layout
         if self.bound == "pairwise":
@@ -232,11 +232,19 @@ class OSBMGuide(LocalModule):
         if self.encoder is None:
             self.membership_logits = _parameter(logits)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Shapes depend on the fit, so allocate what the saved guide had.
+        for name in (*self._parameters, *self._buffers):
+            saved, own = state_dict.get(prefix + name), getattr(self, name)
+            if saved is not None and (own is None or own.shape != saved.shape):
+                setattr(self, name, _parameter(saved) if name in self._parameters else saved.clone())
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     @staticmethod
     def _fitted(parameter: Tensor | None) -> Tensor:
         if parameter is None:
             raise InputError(
-                "The guide has no parameters yet. Call guide.initialize(model, graph) or guide.copy_from(fit)."
+                "The guide has no parameters yet. Call its initialize(model, graph) or copy_from(guide)."
             )
         return parameter
 

@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import Beta, TorchDistribution
 from torch import Tensor
-from torch.distributions import Beta, Distribution, Independent, constraints
+from torch.distributions import Distribution, Independent, constraints
 from torch.nn.functional import embedding_bag, logsigmoid
 
 from probgraph.models.expectation import FactorOf, Integrable
@@ -34,12 +34,17 @@ def distinct_patterns(bits: Tensor) -> tuple[Tensor, Tensor]:
     return bits[example].double(), which
 
 
+def beta_vector(inside: Tensor, outside: Tensor) -> Any:
+    # torch's validation fails on the empty vector of a model with no clusters.
+    return Beta(inside, outside, validate_args=False).to_event(1)
+
+
 def expected_log_proportions(proportions: Tensor | Distribution) -> tuple[Tensor, Tensor]:
     """E[log α] and E[log(1 − α)], for a Beta factor or a point."""
     if isinstance(proportions, Tensor):
         return proportions.log(), (-proportions).log1p()
     beta = proportions.base_dist if isinstance(proportions, Independent) else proportions
-    assert isinstance(beta, Beta)
+    assert isinstance(beta, torch.distributions.Beta)
     total = (beta.concentration1 + beta.concentration0).digamma()
     return beta.concentration1.digamma() - total, beta.concentration0.digamma() - total
 
@@ -74,7 +79,7 @@ class MembershipPrior(_Memberships, Integrable):
 
     def expected_log_prob(self, value: Tensor, factor_of: FactorOf) -> Tensor:
         own, factor = factor_of(value), factor_of(self.proportions)
-        is_beta = isinstance(getattr(factor, "base_dist", factor), Beta)
+        is_beta = isinstance(getattr(factor, "base_dist", factor), torch.distributions.Beta)
         proportions = factor if factor is not None and is_beta else self.proportions
         return expected_log_prior((value if own is None else own.mean).sum(0), len(value), proportions)
 

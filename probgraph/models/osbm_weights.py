@@ -112,11 +112,14 @@ class WeightLayout:
         straight, crossed, multiplicity = self._positions(pairs)
         return (square.take(straight) + square.take(crossed)) * multiplicity
 
+    def couple(self, square: Tensor, moments: Moments) -> Tensor:
+        """M second_jᵀ for every row j, of shape (n, A)."""
+        coupling = self.coupling(square, moments.pairs)
+        return moments.second * coupling if self.assortative else moments.times(coupling.T)
+
     def quadratic(self, square: Tensor, moments: Moments) -> Tensor:
         """E[φᵀ square φ] (n, n) for every pair of rows. With W̃'s covariance: the variance of the logits."""
-        coupling = self.coupling(square, moments.pairs)
-        half = moments.second * coupling if self.assortative else moments.times(coupling.T)
-        return moments.times(half.T)
+        return moments.times(self.couple(square, moments).T)
 
     def curvature(self, weight: Tensor, moments: Moments) -> Tensor:
         """Σ_ij weight_ij E[φφᵀ], of shape (size, size)."""

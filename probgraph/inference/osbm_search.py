@@ -1,0 +1,136 @@
+"""Racing several starts, and repairing the winner."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from probgraph.inference.osbm_pairwise import PairwiseUpdates
+from probgraph.inference.osbm_pattern import PatternUpdates
+from probgraph.inference.osbm_starts import Start, Starts
+from probgraph.inference.osbm_updates import Problem, Updates
+from probgraph.models.osbm_weights import augment
+
+_WARM_UP, _HEAT = 10, 15  # iterations
+_ROUGH_TOL = 1e-4
+_FLIP_LOSS = 5.0  # nats: about what the prior on W̃ can charge for a complement
+_DUPLICATE = 0.9  # Jaccard index
+
+
+class Run(NamedTuple):
+    kind: str
+    logits: Tensor
+    """Where the run began, after any warm-up."""
+    updates: Updates
+
+
+def begin(problem: Problem, kind: str, memberships: Any) -> Run:
+    logits = torch.as_tensor(memberships).to(problem.data.device, torch.float64).logit(1e-12)
+    updates = PatternUpdates if problem.bound == "pattern" else PairwiseUpdates
+    return Run(kind, logits, updates(problem, logits))
+
+
+def spare_clusters(memberships: Tensor) -> tuple[list[int], list[int]]:
+    """The clusters with no member, and those that repeat an earlier one."""
+    members = (memberships > 0.5).float()
+    shared = members.T @ members
+    sizes = shared.diagonal()
+    repeats = (shared >= _DUPLICATE * (sizes[:, None] + sizes - shared)).tril(-1).any(1) & (sizes > 0)
+    return (sizes == 0).nonzero()[:, 0].tolist(), repeats.nonzero()[:, 0].tolist()
+
+
+def merit(run: Run) -> float:
+    """The ELBO, less what empty clusters save on their weights: a fit must not win by leaving them empty."""
+    updates, layout = run.updates, run.updates.layout
+    used = replace(layout, n_clusters=layout.n_clusters - len(spare_clusters(updates.factor.mean)[0]))
+    return updates.elbo + updates.weight_terms() * (layout.size / used.size - 1) * updates.problem.bayes
+
+
+@dataclass
+class Search:
+    starts: Starts
+    max_iter: int
+    tol: float
+    advance: Callable[[], None] = lambda: None
+
+    def race(self, problem: Problem, starts: Iterable[Start], agreeing: int = 3) -> Run:
+        """Give each start a short heat, and finish the best two. Stops once enough starts agree on the best."""
+        leaders: list[Run] = []
+        merits: list[float] = []
+        for start in starts:
+            run = self.heat(problem, start)
+            merits.append(merit(run))
+            leaders = sorted([*leaders, run], key=merit, reverse=True)[:2]
+            level = [value >= max(merits) - _ROUGH_TOL * abs(value) for value in merits]
+            if sum(level) >= agreeing:
+                break
+        if sum(level) > 1 or merit(leaders[-1]) < max(merits) - 0.01 * abs(max(merits)):
+            del leaders[1:]  # the runner-up is the same solution, or too far behind
+        return max(map(self.finish, leaders), key=merit)
+
+    def heat(self, problem: Problem, start: Start) -> Run:
+        memberships: Any = start.memberships()
+        if start.diagonal_first and not problem.layout.assortative:
+            diagonal = replace(problem, layout=replace(problem.layout, assortative=True))
+            warm = begin(diagonal, start.kind, memberships).updates
+            warm.run(_WARM_UP, 10 * _ROUGH_TOL, self.advance)
+            memberships = warm.factor.mean
+        run = begin(problem, start.kind, memberships)
+        run.updates.run(min(_HEAT, self.max_iter), max(self.tol, _ROUGH_TOL), self.advance)
+        return run
+
+    def finish(self, run: Run) -> Run:
+        run.updates.run(self.max_iter, self.tol, self.advance)
+        return run
+
+    def refill(self, run: Run) -> Run:
+        """Seed empty and repeated clusters anew, from the edges left unexplained, for as long as that helps."""
+        for _ in range(3):
+            memberships, problem = run.updates.factor.mean, run.updates.problem
+            spare = [cluster for kind in spare_clusters(memberships) for cluster in kind]
+            if not spare:
+                break
+            seeded = memberships.cpu().numpy().copy()
+            seeded[:, spare] = self.unexplained_groups(run, len(spare))
+            trial = self.heat(problem, Start(run.kind, partial(np.asarray, seeded)))
+            if merit(trial) <= merit(run) + _ROUGH_TOL * abs(merit(run)):
+                break
+            run = self.finish(trial)
+        return run
+
+    def unexplained_groups(self, run: Run, count: int) -> np.ndarray:
+        """Groups (N, count) that link among themselves by edges to which the fit gives a low probability."""
+        updates = run.updates
+        data, first = updates.data, augment(updates.factor.mean)
+        sent = first @ updates.layout.to_matrix(updates.mean)
+        logits = torch.cat([(sent[i] * first[j]).sum(1) for i, j in data.edges.split(100_000, dim=1)])
+        surprise = (updates.mean[-1] - logits).sigmoid().clamp(min=1e-6)
+        rows = tuple(data.edges.cpu().numpy().astype(np.int32))
+        matrix = sparse.csr_array((surprise.float().cpu().numpy(), rows), shape=(data.n, data.n))
+        return self.starts.groups_in(matrix + matrix.T, count)
+
+    def prefer_smaller_sides(self, run: Run) -> Run:
+        """With a full W̃ a cluster and its complement have one likelihood. Report the smaller of the two."""
+        memberships = run.updates.factor.mean
+        large = memberships.mean(0) > 0.5
+        if run.updates.layout.assortative or not large.any():
+            return run
+        flipped = self.finish(
+            begin(run.updates.problem, run.kind, torch.where(large, 1 - memberships, memberships))
+        )
+        allowance = max(_FLIP_LOSS * int(large.sum()), _ROUGH_TOL * abs(run.updates.elbo))
+        return flipped if flipped.updates.elbo > run.updates.elbo - allowance else run
+
+    def best(self, problem: Problem, kind: str, rounds: int) -> Run:
+        """The whole search at a given number of clusters."""
+        layout = problem.layout
+        if layout.n_clusters == 0:
+            return self.finish(begin(problem, "none", np.zeros((problem.data.n, 0))))
+        starts = self.starts.of_kind(kind, layout.n_clusters, layout.assortative, rounds)
+        agreeing = (3 if problem.data.n < 2_000 else 2) * rounds
+        return self.prefer_smaller_sides(self.refill(self.race(problem, starts, agreeing)))
