@@ -1,0 +1,241 @@
+"""Compiled CPU loops behind `probgraph.nn.fused`, which has the plain torch form of each.
+
+All arrays are C-contiguous. ``ptr`` marks where each row's entries (or each graph's nodes) start, and
+an edge is stored as a ``hop``: its source node's number less its target's.
+"""
+
+import numpy as np
+from numba import njit
+
+Array = np.ndarray
+
+# Sums may be reordered, but infinities and NaNs keep their meaning.
+compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+LEAK = np.float32(0.01)
+ONE = np.float32(1)
+ZERO = np.float32(0)
+
+
+@compiled
+def append_neighbor_sums(x: Array, ptr: Array, hops: Array) -> Array:
+    n, width = x.shape
+    out = np.empty((n, 2, width), np.float32)
+    for i in range(n):
+        for j in range(width):
+            out[i, 0, j] = x[i, j]
+            out[i, 1, j] = 0
+        for edge in range(ptr[i], ptr[i + 1]):
+            source = np.uint64(i + hops[edge])
+            for j in range(width):
+                out[i, 1, j] += x[source, j]
+    return out
+
+
+@compiled
+def add_neighbor_sums(pairs: Array, ptr: Array, hops: Array) -> Array:
+    n, _, width = pairs.shape
+    out = np.empty((n, width), np.float32)
+    for i in range(n):
+        for j in range(width):
+            out[i, j] = pairs[i, 0, j]
+        for edge in range(ptr[i], ptr[i + 1]):
+            source = np.uint64(i + hops[edge])
+            for j in range(width):
+                out[i, j] += pairs[source, 1, j]
+    return out
+
+
+@compiled
+def mask(x: Array, noise: Array, threshold: int, scale: float) -> Array:
+    out = np.empty_like(x)
+    factor, limit = np.float32(scale), np.uint8(threshold)
+    for i in range(len(x)):
+        out[i] = x[i] * (factor if noise[i] >= limit else ZERO)
+    return out
+
+
+@compiled
+def sparse_product(ptr: Array, columns: Array, values: Array, weight: Array) -> Array:
+    width = weight.shape[1]
+    out = np.zeros((len(ptr) - 1, width), np.float32)
+    for i in range(len(out)):
+        for entry in range(ptr[i], ptr[i + 1]):
+            k, value = np.uint64(columns[entry]), values[entry]
+            for j in range(width):
+                out[i, j] += value * weight[k, j]
+    return out
+
+
+@compiled
+def transposed_product(ptr: Array, columns: Array, values: Array, dense: Array, n_columns: int) -> Array:
+    n, width = dense.shape
+    out = np.zeros((n_columns, width), np.float32)
+    for i in range(n):
+        for entry in range(ptr[i], ptr[i + 1]):
+            k, value = np.uint64(columns[entry]), values[entry]
+            for j in range(width):
+                out[k, j] += value * dense[i, j]
+    return out
+
+
+@compiled
+def sampled_product(ptr: Array, columns: Array, left: Array, right: Array) -> Array:
+    """The stored entries of left @ right.T."""
+    n, width = left.shape
+    out = np.empty(len(columns), np.float32)
+    for i in range(n):
+        for entry in range(ptr[i], ptr[i + 1]):
+            k, total = np.uint64(columns[entry]), ZERO
+            for j in range(width):
+                total += left[i, j] * right[k, j]
+            out[entry] = total
+    return out
+
+
+@compiled
+def near_peaks(logits: Array, peaks: Array, floor: float) -> tuple[Array, Array, Array]:
+    """Each row's entries less its peak, where that is above ``floor``."""
+    n, width = logits.shape
+    ptr = np.zeros(n + 1, np.int64)
+    columns = np.empty(n * width + 1, np.int32)
+    count = np.uint64(0)
+    for i in range(n):
+        least = peaks[i] + np.float32(floor)
+        for k in range(width):
+            columns[count] = k
+            count += np.uint64(not logits[i, k] < least)
+        ptr[i + 1] = count
+    gaps = np.empty(count, np.float32)
+    for i in range(n):
+        for entry in range(ptr[i], ptr[i + 1]):
+            gaps[entry] = logits[i, columns[entry]] - peaks[i]
+    return ptr, columns[:count].copy(), gaps
+
+
+@compiled
+def peak_scaling_backward(ptr: Array, values: Array, grad: Array) -> Array:
+    out = values * grad
+    for i in range(len(ptr) - 1):
+        total, peak = ZERO, ptr[i]
+        for entry in range(ptr[i], ptr[i + 1]):
+            total += out[entry]
+            if values[entry] > values[peak]:
+                peak = entry
+        out[peak] -= total
+    return out
+
+
+@compiled
+def activation_moments(z: Array, bias: Array) -> tuple[Array, Array]:
+    """Mean and variance of each column of LeakyReLU(z + bias)."""
+    n, width = z.shape
+    origin = np.maximum(z[0] + bias, LEAK * (z[0] + bias))
+    sums, squares = np.zeros(width), np.zeros(width)
+    block = np.empty((2, width), np.float32)
+    for start in range(0, n, 64):  # float32 within a block, float64 across them
+        block[:] = 0
+        for i in range(start, min(start + 64, n)):
+            for j in range(width):
+                value = z[i, j] + bias[j]
+                value = (value if value > 0 else LEAK * value) - origin[j]
+                block[0, j] += value
+                block[1, j] += value * value
+        for j in range(width):
+            sums[j] += block[0, j]
+            squares[j] += block[1, j]
+    variance = np.maximum(squares / n - (sums / n) ** 2, 0.0)
+    return (origin + sums / n).astype(np.float32), variance.astype(np.float32)
+
+
+@compiled
+def activate(z: Array, bias: Array, mean: Array, gain: Array, shift: Array) -> Array:
+    n, width = z.shape
+    out = np.empty_like(z)
+    for i in range(n):
+        for j in range(width):
+            value = z[i, j] + bias[j]
+            out[i, j] = ((value if value > 0 else LEAK * value) - mean[j]) * gain[j] + shift[j]
+    return out
+
+
+@compiled
+def activate_backward(
+    grad: Array, z: Array, bias: Array, mean: Array, inverse_sd: Array, gain: Array, batch_moments: bool
+) -> tuple[Array, Array]:
+    """The gradient of z, and those of (bias, scale, shift)."""
+    n, width = z.shape
+    sums = np.zeros((3, width), np.float32)
+    for i in range(n):
+        for j in range(width):
+            value = z[i, j] + bias[j]
+            sums[1, j] += grad[i, j] * ((value if value > 0 else LEAK * value) - mean[j])
+            sums[2, j] += grad[i, j]
+    share = np.float32(1 / n if batch_moments else 0)
+    slope, level = np.empty(width, np.float32), np.empty(width, np.float32)
+    for j in range(width):
+        sums[1, j] *= inverse_sd[j]
+        slope[j], level[j] = sums[1, j] * inverse_sd[j] * share, sums[2, j] * share
+    out = np.empty_like(z)
+    for i in range(n):
+        for j in range(width):
+            value = z[i, j] + bias[j]
+            leak = ONE if value > 0 else LEAK
+            out[i, j] = (grad[i, j] - level[j] - (value * leak - mean[j]) * slope[j]) * gain[j] * leak
+        for j in range(width):
+            sums[0, j] += out[i, j]
+    return out, sums
+
+
+@compiled
+def pool(x: Array, ptr: Array) -> tuple[Array, Array]:
+    """(mean, sum, max) of each graph's rows, and the row that holds each maximum."""
+    graphs, width = len(ptr) - 1, x.shape[1]
+    out = np.zeros((graphs, 3, width), np.float32)
+    winners = np.zeros((graphs, width), np.int32)
+    total, best = np.empty(width, np.float32), np.empty(width, np.float32)
+    for g in range(graphs):
+        if ptr[g] == ptr[g + 1]:
+            continue
+        total[:], best[:], winners[g] = 0, -np.inf, ptr[g]
+        for i in range(np.uint64(ptr[g]), np.uint64(ptr[g + 1])):
+            row = np.int32(i)
+            for j in range(width):
+                value, so_far, winner = x[i, j], best[j], winners[g, j]
+                total[j] += value
+                winners[g, j] = max(winner, row * np.int32(value > so_far))
+                best[j] = max(value, so_far)
+        for j in range(width):
+            out[g, 0, j], out[g, 1, j], out[g, 2, j] = total[j] / (ptr[g + 1] - ptr[g]), total[j], best[j]
+    return out, winners
+
+
+@compiled
+def pool_backward(grad: Array, ptr: Array, winners: Array) -> Array:
+    graphs, width = winners.shape
+    out = np.empty((ptr[-1], width), np.float32)
+    shared = np.empty(width, np.float32)
+    for g in range(graphs):
+        if ptr[g] == ptr[g + 1]:
+            continue
+        for j in range(width):
+            shared[j] = grad[g, 0, j] / np.float32(ptr[g + 1] - ptr[g]) + grad[g, 1, j]
+        for i in range(np.uint64(ptr[g]), np.uint64(ptr[g + 1])):
+            for j in range(width):
+                out[i, j] = shared[j]
+        for j in range(width):
+            out[winners[g, j], j] += grad[g, 2, j]
+    return out
+
+
+@compiled
+def tanh(x: Array) -> Array:
+    """The [9/8] Padé approximant, which is within 1e-6 of tanh, and vectorises as libm's does not."""
+    out = np.empty_like(x)
+    c = np.array([34459425, 4729725, 135135, 990, 16216200, 945945, 13860, 45], np.float32)
+    for i in range(len(x)):
+        value = min(max(x[i], np.float32(-6.3)), np.float32(6.3))
+        s = value * value
+        above = c[0] + s * (c[1] + s * (c[2] + s * (c[3] + s)))
+        below = c[0] + s * (c[4] + s * (c[5] + s * (c[6] + s * c[7])))
+        out[i] = value * above / below
+    return out
