@@ -166,6 +166,18 @@ class OSBM(PosteriorMixin, Estimator):
             graph.nodes[node].update(clusters="+".join(own) or "none", n_clusters=len(own))
         return graph
 
+    def _fitted_data(self, data: Any) -> tuple[GraphData, dict[str, Any]]:
+        given, fitted = as_graph_data(data), self.data_
+        if given.directed == fitted.directed and set(given.nodes) == set(self.nodes_):
+            row_of = {node: row for row, node in enumerate(self.nodes_)}
+            edges = torch.tensor([row_of[node] for node in given.nodes])[given.edges.cpu()]
+            aligned = GraphData.from_rows(self.nodes_, edges, given.directed, fitted.unobserved.cpu())
+            if torch.equal(aligned.edges, fitted.edges.cpu()):
+                return fitted, {}
+        raise InputError(
+            "This is not the graph that was fitted: its nodes, edges or direction differ. Fit it first."
+        )
+
     @torch.no_grad()
     def _adopt(self, fitted: Fitted, data: GraphData, seed: int) -> None:
         self.model_, self.guide_, self.data_ = fitted.model, fitted.guide, data

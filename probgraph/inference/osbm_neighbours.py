@@ -1,5 +1,6 @@
 """The graph cut into blocks of nodes that are updated together."""
 
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -14,24 +15,34 @@ _BLOCK_ROWS = 2_048
 
 
 class Partners(NamedTuple):
-    """For each node of a block, a list of other nodes, in CSR form."""
+    """For each node of a block, some other nodes: a 0/1 CSR matrix with a column for every node."""
 
-    nodes: Tensor
-    starts: Tensor
+    matrix: Tensor
+
+    @classmethod
+    def of(cls, part: sparse.csr_array, device: torch.device) -> "Partners":
+        arrays = (part.indptr, part.indices, part.data.astype(float))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            matrix = torch.sparse_csr_tensor(
+                *map(torch.from_numpy, arrays), part.shape, check_invariants=False
+            )
+            return cls(matrix.to(device))
 
     def total(self, values: Tensor) -> Tensor:
         """Σ_j values[j] over each node's partners."""
-        return embedding_bag(self.nodes, values, self.starts, mode="sum")
+        return self.matrix @ values
 
     def expected_total(self, values: Tensor, probs: Tensor, candidates: Tensor | None) -> Tensor:
         """Σ_j E[values[pattern of j]] over each node's partners, for a `PatternFactor`'s arrays."""
         if candidates is None:
             return self.total(probs) @ values
+        nodes, starts = self.matrix.col_indices().long(), self.matrix.crow_indices()[:-1].long()
         return embedding_bag(
-            candidates[self.nodes].flatten(),
+            candidates[nodes].flatten(),
             values,
-            self.starts * candidates.shape[1],
-            per_sample_weights=probs[self.nodes].flatten().to(values.dtype),
+            starts * candidates.shape[1],
+            per_sample_weights=probs[nodes].flatten().to(values.dtype),
             mode="sum",
         )
 
@@ -63,9 +74,7 @@ def cut_into_blocks(data: GraphData) -> list[Block]:
         return [matrix, matrix.T.tocsr()] if data.directed else [matrix]
 
     def partners(matrices: list[sparse.csr_array], rows: slice) -> list[Partners]:
-        parts = (matrix[rows] for matrix in matrices)
-        arrays = ((part.indices, part.indptr[:-1]) for part in parts)
-        return [Partners(*(torch.from_numpy(x).to(data.device, torch.long) for x in pair)) for pair in arrays]
+        return [Partners.of(matrix[rows], data.device) for matrix in matrices]
 
     linked = directions(data.edges)
     unobserved = directions(data.unobserved) if data.unobserved.shape[1] else []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from probgraph.inference.osbm_pattern import PatternUpdates
-from probgraph.inference.osbm_updates import Problem, Updates
+from probgraph.inference.osbm_updates import ROUNDING, Problem, Updates
 from probgraph.models.osbm_data import both_ways
 from probgraph.models.osbm_edges import best_xi, edge_statistic, jj_lambda, softplus_bound
 from probgraph.models.osbm_memberships import CHUNK, BernoulliFactor
@@ -38,7 +38,7 @@ class PairwiseUpdates(Updates):
         trial.elbo = trial._update_xi() + trial.membership_terms() + trial.weight_terms()
         if not trial.elbo >= self.elbo:
             self._update_xi()  # the trial wrote into the same (N, N) array
-            return False
+            return self.elbo - trial.elbo < ROUNDING * abs(self.elbo)
         vars(self).update(vars(trial))
         return True
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from probgraph.inference.osbm_proposals import revise_table
-from probgraph.inference.osbm_updates import Problem, Updates
+from probgraph.inference.osbm_updates import ROUNDING, Problem, Updates
 from probgraph.models.osbm_candidates import (
     LISTED_CLUSTERS,
     LOWEST_LOG_PROB,
@@ -53,7 +53,7 @@ class PatternUpdates(Updates):
         trial.update_proportions()
         trial.elbo = trial.membership_terms() + trial._update_weights()
         if not trial.elbo >= self.elbo:
-            return False
+            return self.elbo - trial.elbo < ROUNDING * abs(self.elbo)
         vars(self).update(vars(trial))
         return True
 

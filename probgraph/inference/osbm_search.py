@@ -14,9 +14,11 @@ from probgraph.inference.osbm_pairwise import PairwiseUpdates
 from probgraph.inference.osbm_pattern import PatternUpdates
 from probgraph.inference.osbm_starts import Start, Starts
 from probgraph.inference.osbm_updates import Problem, Updates
+from probgraph.models.osbm_edges import edge_statistic
 from probgraph.models.osbm_weights import augment
 
 _WARM_UP, _HEAT = 10, 15  # iterations
+_HOPE = 30  # iterations at the present pace, and nats
 _ROUGH_TOL = 1e-4
 _FLIP_LOSS = 5.0  # nats: about what the prior on W̃ can charge for a complement
 _DUPLICATE = 0.9  # Jaccard index
@@ -27,6 +29,8 @@ class Run(NamedTuple):
     logits: Tensor
     """Where the run began, after any warm-up."""
     updates: Updates
+    confirmed: bool = False
+    """Whether another start found the same optimum."""
 
 
 def begin(problem: Problem, kind: str, memberships: Any) -> Run:
@@ -42,6 +46,14 @@ def spare_clusters(memberships: Tensor) -> tuple[list[int], list[int]]:
     sizes = shared.diagonal()
     repeats = (shared >= _DUPLICATE * (sizes[:, None] + sizes - shared)).tril(-1).any(1) & (sizes > 0)
     return (sizes == 0).nonzero()[:, 0].tolist(), repeats.nonzero()[:, 0].tolist()
+
+
+def least_useful(run: Run) -> int:
+    """The cluster that adds least to the logits of the edges."""
+    updates = run.updates
+    statistic = edge_statistic(augment(updates.factor.mean), updates.data.edges)
+    shares = (statistic * updates.layout.to_matrix(updates.mean)).abs()
+    return int((shares.sum(0) + shares.sum(1))[:-1].argmin())
 
 
 def merit(run: Run) -> float:
@@ -63,7 +75,7 @@ class Search:
         leaders: list[Run] = []
         merits: list[float] = []
         for start in starts:
-            run = self.heat(problem, start)
+            run = self.heat(problem, start, leaders[0].updates.elbo if leaders else -np.inf)
             merits.append(merit(run))
             leaders = sorted([*leaders, run], key=merit, reverse=True)[:2]
             level = [value >= max(merits) - _ROUGH_TOL * abs(value) for value in merits]
@@ -71,9 +83,10 @@ class Search:
                 break
         if sum(level) > 1 or merit(leaders[-1]) < max(merits) - 0.01 * abs(max(merits)):
             del leaders[1:]  # the runner-up is the same solution, or too far behind
-        return max(map(self.finish, leaders), key=merit)
+        return max(map(self.finish, leaders), key=merit)._replace(confirmed=sum(level) > 1)
 
-    def heat(self, problem: Problem, start: Start) -> Run:
+    def heat(self, problem: Problem, start: Start, to_beat: float) -> Run:
+        """A few iterations, cut short once their pace leaves no hope of reaching the ELBO ``to_beat``."""
         memberships: Any = start.memberships()
         if start.diagonal_first and not problem.layout.assortative:
             diagonal = replace(problem, layout=replace(problem.layout, assortative=True))
@@ -81,7 +94,11 @@ class Search:
             warm.run(_WARM_UP, 10 * _ROUGH_TOL, self.advance)
             memberships = warm.factor.mean
         run = begin(problem, start.kind, memberships)
-        run.updates.run(min(_HEAT, self.max_iter), max(self.tol, _ROUGH_TOL), self.advance)
+        history = run.updates.history
+        for length in range(1, min(_HEAT, self.max_iter) + 1):
+            run.updates.run(length, max(self.tol, _ROUGH_TOL), self.advance)
+            if length > 2 and to_beat - history[-1] > _HOPE * (history[-1] - history[-2]) + _HOPE:
+                break
         return run
 
     def finish(self, run: Run) -> Run:
@@ -89,15 +106,19 @@ class Search:
         return run
 
     def refill(self, run: Run) -> Run:
-        """Seed empty and repeated clusters anew, from the edges left unexplained, for as long as that helps."""
-        for _ in range(3):
+        """Seed spare clusters anew from the edges left unexplained, for as long as that helps.
+
+        Spare are the empty and the repeated ones or, if no second start confirms the fit, the least useful.
+        """
+        for _ in range(5):
             memberships, problem = run.updates.factor.mean, run.updates.problem
             spare = [cluster for kind in spare_clusters(memberships) for cluster in kind]
-            if not spare:
+            if not spare and run.confirmed:
                 break
+            spare = spare or [least_useful(run)]
             seeded = memberships.cpu().numpy().copy()
             seeded[:, spare] = self.unexplained_groups(run, len(spare))
-            trial = self.heat(problem, Start(run.kind, partial(np.asarray, seeded)))
+            trial = self.heat(problem, Start(run.kind, partial(np.asarray, seeded)), run.updates.elbo)
             if merit(trial) <= merit(run) + _ROUGH_TOL * abs(merit(run)):
                 break
             run = self.finish(trial)

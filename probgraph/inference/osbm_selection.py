@@ -6,10 +6,9 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from probgraph.inference.osbm_pattern import PatternUpdates
-from probgraph.inference.osbm_search import Run, Search, begin, spare_clusters
+from probgraph.inference.osbm_search import Run, Search, begin, least_useful, spare_clusters
 from probgraph.inference.osbm_starts import Start
 from probgraph.inference.osbm_updates import Problem
 from probgraph.models.osbm_candidates import LISTED_CLUSTERS
@@ -53,7 +52,7 @@ def select_clusters(search: Search, problem: Problem, kind: str, rounds: int, li
         if failures >= _PATIENCE + (size <= 3):
             break
     while best.updates.layout.n_clusters > 0:
-        smaller = _without(rough, best, [_least_useful(best)])
+        smaller = _without(rough, best, [least_useful(best)])
         if not is_better(smaller, -_CLEAR_GAIN):
             break
         best, pruned["needless"] = smaller, pruned["needless"] + 1
@@ -101,11 +100,3 @@ def _without(search: Search, run: Run, clusters: list[int]) -> Run:
     kept = [q for q in range(run.updates.layout.n_clusters) if q not in clusters]
     problem = run.updates.problem.with_clusters(len(kept))
     return search.finish(begin(problem, run.kind, run.updates.factor.mean[:, kept]))
-
-
-def _least_useful(run: Run) -> int:
-    """The cluster whose weights stand out least from their standard deviations."""
-    updates = run.updates
-    assert updates.covariance is not None
-    scores = updates.layout.to_matrix(updates.mean**2 / updates.covariance.diagonal())
-    return int(torch.argmin((scores.sum(0) + scores.sum(1))[:-1]))

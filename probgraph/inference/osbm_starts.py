@@ -11,11 +11,12 @@ from scipy import sparse
 from sklearn.cluster import KMeans
 from sklearn.decomposition import FastICA, non_negative_factorization
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.extmath import randomized_svd
 
 from probgraph.models.osbm_data import GraphData
 
 KINDS = ("all", "hubs", "spectral", "nmf")
-_MEMBER_SHARE = 0.25  # of a factor's largest value
+_MEMBER_SHARE = 0.25
 _SAMPLED_ROWS = 50_000
 
 
@@ -81,7 +82,10 @@ class Starts:
 
     def groups_in(self, matrix: sparse.csr_array, n_clusters: int, turn: int = 0) -> np.ndarray:
         sources, targets = self._factorize(matrix, n_clusters, turn)
-        return _padded(_members(np.sqrt(sources * targets)), n_clusters)
+        factors = np.sqrt(sources * targets)
+        # The largest value grows with the graph and its hubs, so compare with a member's typical one.
+        typical = (factors**2).sum(0) / factors.sum(0).clip(1e-30)
+        return _padded(factors > _MEMBER_SHARE * typical, n_clusters)
 
     def hubs(self, n_clusters: int, turn: int) -> np.ndarray:
         """A factorisation of the directed matrix at half the rank: groups of sources, and their targets."""
@@ -111,8 +115,6 @@ class Starts:
         return np.hstack(sides)
 
     def _leading_directions(self, matrix: sparse.csr_array, rank: int) -> tuple[np.ndarray, np.ndarray]:
-        from sklearn.utils.extmath import randomized_svd
-
         left, values, right = randomized_svd(
             matrix, rank, n_oversamples=6, n_iter=10, random_state=self._seed()
         )

@@ -20,6 +20,7 @@ from probgraph.models.osbm_memberships import (
 )
 from probgraph.models.osbm_weights import WeightLayout
 
+ROUNDING = 1e-10
 _STEPS = (1.0, 0.5, 0.25, 0.08)
 
 
@@ -80,7 +81,7 @@ class Updates:
                 break
 
     def try_sweep(self, step: float, cautious: bool) -> bool:
-        """Update every factor once. Keep the result, and return True, unless it lowers the ELBO."""
+        """Update every factor. Keep the result unless it lowers the ELBO; False asks for a shorter step."""
         raise NotImplementedError
 
     def write_to(self, guide: OSBMGuide) -> None:

@@ -138,12 +138,6 @@ class Edges(TorchDistribution, Integrable):
         logits = self.logits
         return self._sum_over_pairs(value, logits, softplus(logits, threshold=40))
 
-    def integrated_arguments(self) -> tuple[Tensor, ...]:
-        return (self.memberships, self.weights)
-
-    def sampled_arguments(self) -> tuple[Tensor, ...]:
-        return () if self.offset is None else (self.offset,)
-
     def expected_log_prob(self, value: Tensor, factor_of: FactorOf) -> Tensor:
         """The pattern bound for a `PatternFactor`; the pairwise bound for other factors or with an offset."""
         mean, covariance = _mean_and_covariance(self.weights, factor_of(self.weights))

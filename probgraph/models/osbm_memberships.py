@@ -74,9 +74,6 @@ class MembershipPrior(_Memberships, Integrable):
     def log_prob(self, value: Tensor) -> Tensor:
         return expected_log_prior(value.sum(-2), value.shape[-2], self.proportions)
 
-    def integrated_arguments(self) -> tuple[Tensor, ...]:
-        return (self.proportions,)
-
     def expected_log_prob(self, value: Tensor, factor_of: FactorOf) -> Tensor:
         own, factor = factor_of(value), factor_of(self.proportions)
         is_beta = isinstance(getattr(factor, "base_dist", factor), torch.distributions.Beta)
