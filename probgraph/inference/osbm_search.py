@@ -20,6 +20,7 @@ from probgraph.models.osbm_weights import augment
 _WARM_UP, _HEAT = 10, 15  # iterations
 _HOPE = 30  # iterations at the present pace, and nats
 _ROUGH_TOL = 1e-4
+_SAME = 3e-4  # ELBOs this close, relatively, count as one optimum
 _FLIP_LOSS = 5.0  # nats: about what the prior on W̃ can charge for a complement
 _DUPLICATE = 0.9  # Jaccard index
 
@@ -78,7 +79,7 @@ class Search:
             run = self.heat(problem, start, leaders[0].updates.elbo if leaders else -np.inf)
             merits.append(merit(run))
             leaders = sorted([*leaders, run], key=merit, reverse=True)[:2]
-            level = [value >= max(merits) - _ROUGH_TOL * abs(value) for value in merits]
+            level = [value >= max(merits) - _SAME * abs(value) for value in merits]
             if sum(level) >= agreeing:
                 break
         if sum(level) > 1 or merit(leaders[-1]) < max(merits) - 0.01 * abs(max(merits)):
@@ -119,7 +120,7 @@ class Search:
             seeded = memberships.cpu().numpy().copy()
             seeded[:, spare] = self.unexplained_groups(run, len(spare))
             trial = self.heat(problem, Start(run.kind, partial(np.asarray, seeded)), run.updates.elbo)
-            if merit(trial) <= merit(run) + _ROUGH_TOL * abs(merit(run)):
+            if merit(trial) <= merit(run) + _SAME * abs(merit(run)):
                 break
             run = self.finish(trial)
         return run

@@ -10,8 +10,9 @@ from torch.nn.functional import softplus
 
 from probgraph.errors import InputError
 from probgraph.models.expectation import FactorOf, Integrable
-from probgraph.models.osbm_data import adjacency_tensor, both_ways
+from probgraph.models.osbm_data import adjacency_tensor
 from probgraph.models.osbm_memberships import CHUNK, PatternFactor
+from probgraph.models.osbm_offsets import expected_costs, offsets_fit
 from probgraph.models.osbm_simulation import draw_edges
 from probgraph.models.osbm_weights import Moments, WeightLayout, augment
 
@@ -66,14 +67,6 @@ def pairwise_logits(
     return nodes.first @ layout.to_matrix(mean) @ nodes.first.T, layout.quadratic(square, nodes)
 
 
-def zero_unobserved_(matrix: Tensor, unobserved: Tensor, directed: bool) -> Tensor:
-    """Zero, in place, the diagonal of an (..., N, N) matrix and its unobserved pairs."""
-    source, target = unobserved if directed else both_ways(unobserved)
-    matrix.diagonal(dim1=-2, dim2=-1).zero_()
-    matrix[..., source, target] = 0
-    return matrix
-
-
 class Edges(TorchDistribution, Integrable):
     """X_ij ~ Bernoulli(σ(z̃_iᵀ W̃ z̃_j + offset_ij)) for i ≠ j.
 
@@ -116,7 +109,8 @@ class Edges(TorchDistribution, Integrable):
     def counted_pairs(self) -> Tensor:
         """(N, N) mask of the pairs that the density counts."""
         mask = torch.ones(self.n, self.n, dtype=torch.bool, device=self.weights.device)
-        return zero_unobserved_(mask if self.layout.directed else mask.triu(), self.unobserved, True)
+        mask[self.unobserved[0], self.unobserved[1]] = False
+        return mask.fill_diagonal_(False) if self.layout.directed else mask.triu_(1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         directed = self.layout.directed
@@ -139,7 +133,7 @@ class Edges(TorchDistribution, Integrable):
         return self._sum_over_pairs(value, logits, softplus(logits, threshold=40))
 
     def expected_log_prob(self, value: Tensor, factor_of: FactorOf) -> Tensor:
-        """The pattern bound for a `PatternFactor`; the pairwise bound for other factors or with an offset."""
+        """The pattern bound for a `PatternFactor`, unless offsets make it too large; else the pairwise."""
         mean, covariance = _mean_and_covariance(self.weights, factor_of(self.weights))
         factor = factor_of(self.memberships)
         if factor is None and covariance is None:
@@ -148,6 +142,15 @@ class Edges(TorchDistribution, Integrable):
             factor = PatternFactor.at(self.memberships)
         if isinstance(factor, PatternFactor) and self.offset is None:
             return self._pattern_bound(value, factor, mean, covariance)
+        if isinstance(factor, PatternFactor) and self.offset is not None and offsets_fit(factor):
+            table, xi = pattern_logits(self.layout, Moments.of_patterns(factor.patterns), mean, covariance)
+            costs = expected_costs(
+                factor, self.offset, lambda o: softplus_bound(table + o, best_xi(xi**2 + o * (2 * table + o)))
+            )
+            first = augment(factor.mean)
+            return self._sum_over_pairs(
+                value, first @ self.layout.to_matrix(mean) @ first.T + self.offset, costs
+            )
         check_pairwise_size(self.n, "bound='pairwise'", "Use bound='pattern'.")
         nodes = (
             factor.moments()
