@@ -11,10 +11,13 @@ from pyro import poutine
 from probgraph.errors import InputError
 from probgraph.inference.elbo import JaakkolaJordanELBO
 from probgraph.inference.traces import Program
+from probgraph.models.osbm import OSBMGuide
 from probgraph.progress import progress_bar
 
 _WINDOW = 25
 _RATE_CUTS = 3
+_NATURAL_STEP = 0.2
+_SUREST_LOGIT = 25.0  # beyond this, the gradient of a probability is lost to rounding
 
 
 class Ascent(NamedTuple):
@@ -40,17 +43,18 @@ def maximize_elbo(
     fixed points of the second half.
     """
     elbo = JaakkolaJordanELBO()
+    _move_memberships(guide, 0.0)
     with poutine.trace(param_only=True) as capture:
         loss = elbo.differentiable_loss(model, guide, data)
-    optimizer = torch.optim.Adam(
-        _parameters(capture.trace, model, guide), lr=learning_rate, betas=(0.9, 0.99)
-    )
+    parameters = _parameters(capture.trace, model, guide)
+    optimizer = torch.optim.Adam(parameters, lr=learning_rate, betas=(0.9, 0.99))
     history: list[float] = []
     cuts, last_cut = 0, 0
     with progress_bar("SVI", max_iter, progress) as advance:
         for step in range(1, max_iter + 1):
             optimizer.zero_grad()
             loss.backward()
+            _move_memberships(guide, _NATURAL_STEP / 2**cuts)
             optimizer.step()
             loss = elbo.differentiable_loss(model, guide, data)
             history.append(-loss.item())
@@ -69,6 +73,26 @@ def maximize_elbo(
                 cuts, last_cut = cuts + 1, step
                 optimizer.param_groups[0]["lr"] /= 3
     return Ascent(history, False)
+
+
+@torch.no_grad()
+def _move_memberships(guide: Program, step_size: float) -> None:
+    """A natural-gradient step, in place of Adam's, for free memberships.
+
+    The plain gradient of a sure node vanishes, so it would keep the pattern that it started with, however wrong an
+    extension makes that. A natural step of size 1 is the node's closed-form update.
+    """
+    logits = guide.membership_logits if isinstance(guide, OSBMGuide) else None
+    if logits is None or not logits.requires_grad or not logits.numel():
+        return
+    by_pattern = guide.patterns is not None  # type: ignore[attr-defined]
+    if step_size and logits.grad is not None:
+        fisher = logits.softmax(-1) if by_pattern else logits.sigmoid() * (-logits).sigmoid()
+        logits -= step_size * logits.grad / fisher
+    logits.grad = None
+    if by_pattern:
+        logits -= logits.amax(-1, keepdim=True)
+    logits.clamp_(-_SUREST_LOGIT, _SUREST_LOGIT)
 
 
 def _parameters(trace: poutine.Trace, *programs: Program) -> list[torch.Tensor]:
