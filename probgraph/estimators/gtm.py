@@ -160,6 +160,21 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
     def _n_features_out(self) -> int:
         return len(self.model_.grid)
 
+    def _fitted_data(self, data: Any) -> tuple[Any, dict[str, Any]]:
+        from probgraph.inference.extension import table_names
+
+        table, weights = data if isinstance(data, WeightedRows) else (data, None)
+        source = self._source(table)
+        source.weights = check_weights(weights, len(source))
+        state = MapState.of(self.model_, self.guide_)
+        given = self._em.updates.statistics(state, source.normalized(self.model_.center, self.model_.scale))
+        if self._em.total is None or not given.is_of_same_rows(self._em.total):
+            raise InputError(
+                "These are not the rows that the map was fitted to. If they had weights, pass "
+                "probgraph.models.WeightedRows(X, sample_weight)."
+            )
+        return self.model_.prepare(WeightedRows(source.rows, source.weights)), table_names(table)
+
     def _specify(self) -> tuple[MapUpdates, GTMModel]:
         check_choice("method", self.method, ("auto", "cavi", "svi"))
         if not (isinstance(self.max_iter, Integral) and self.max_iter >= 1):

@@ -144,7 +144,9 @@ class MapQueries(Estimator):
         return RowSource(rows, device=self.model_.lattice.device)
 
     def _chunks(self, source: RowSource) -> Iterator[Tensor]:
-        for chunk in source.chunks(chunk_rows(len(self.model_.lattice), source.device)):
+        for chunk in source.chunks(
+            chunk_rows(max(len(self.model_.lattice), source.n_columns), source.device)
+        ):
             refuse_infinities(chunk.rows)
             yield chunk.rows.double()
 

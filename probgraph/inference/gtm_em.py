@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from probgraph.errors import InputError
 from probgraph.inference.gtm_rows import RowSource
 from probgraph.inference.gtm_statistics import Statistics
 from probgraph.inference.gtm_updates import MapState, MapUpdates
@@ -84,6 +85,8 @@ class IncrementalEM:
         of batch EM. A batch without one counts as new rows, and older statistics fade in its favour.
         """
         fresh = self.updates.statistics(self.state, batch)
+        if not (fresh.log_sums + fresh.squares).isfinite():
+            raise InputError("The batch holds values that are infinite, or far too large for this map.")
         if self.total is None:
             self.total = fresh
         elif key is None:
@@ -117,8 +120,8 @@ def fit_incremental(
     The score, kept in ``history``, is the mean log likelihood of the ``validation`` rows, or else that of the
     batches as they were met. The fit stops after ``patience`` epochs without a gain of ``tol``.
     """
-    # An M-step costs about as much as an E-step over a thousand rows.
-    n_batches = min(n_batches, max(len(source) // 2048, 1))
+    # An M-step costs about as much as an E-step over two thousand rows.
+    n_batches = min(n_batches, max(len(source) // 4096, 1))
     batches = [
         part.sort().values for part in torch.randperm(len(source), generator=generator).chunk(n_batches)
     ]

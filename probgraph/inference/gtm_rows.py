@@ -1,10 +1,9 @@
 """A table of any size, read in chunks and in normalised units."""
 
-import copy
 import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,9 +23,10 @@ class Chunk(NamedTuple):
 
 
 class RowSource:
-    """Rows in a tensor, an array, a memory map or a Dask array, with optional weights. Nothing is copied.
+    """Rows in a tensor, an array, a memory map or a Dask array, with optional weights.
 
     Chunks come out as ``(rows - center) / scale``, on ``device`` (by default a tensor's own).
+    The table is never copied whole, unless it is as small as one block.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class RowSource:
         self.weights = weights
         self.center, self.scale = center, scale
         self.device = device or (rows.device if isinstance(rows, Tensor) else torch.device("cpu"))
+        self._prepared: dict[torch.dtype, RowSource] = {}
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -53,12 +54,19 @@ class RowSource:
     def normalized(self, center: Tensor, scale: Tensor) -> "RowSource":
         return RowSource(self.rows, self.weights, center=center, scale=scale, device=self.device)
 
-    def take(self, index: Any) -> Self:
+    def take(self, index: Any) -> "RowSource":
         """The rows at a slice or at an array of positions."""
-        part = copy.copy(self)
-        part.rows = self.rows[index]
-        part.weights = None if self.weights is None else self.weights[index]
-        return part
+        weights = None if self.weights is None else self.weights[index]
+        return RowSource(self.rows[index], weights, center=self.center, scale=self.scale, device=self.device)
+
+    def prepared(self, dtype: torch.dtype) -> "RowSource":
+        """For repeated passes: a small table is normalised once, and kept on the device in ``dtype``."""
+        if self.center is None or is_dask(self.rows) or len(self) > self._block_rows():
+            return self
+        if dtype not in self._prepared:
+            rows = torch.cat([chunk.rows.to(dtype) for chunk in self.chunks(_CHUNK_STEP)])
+            self._prepared[dtype] = RowSource(rows, self.weights)
+        return self._prepared[dtype]
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Normalised chunks: in float64, or as they are where there is nothing to normalise."""
@@ -88,7 +96,7 @@ class RowSource:
     def _block_rows(self) -> int:
         return _CHUNK_STEP * min(max(BLOCK_CELLS // (self.n_columns * _CHUNK_STEP), 1), 256)
 
-    def _blocks(self) -> Iterator[Self]:
+    def _blocks(self) -> Iterator["RowSource"]:
         size = self._block_rows()
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 

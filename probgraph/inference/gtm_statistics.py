@@ -1,16 +1,15 @@
 """The GTM's E-step: one pass over the rows that keeps their sufficient statistics and no N × K matrix."""
 
-import math
 from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
+from probgraph.inference.gtm_products import BITS, DenseShares, SparseShares, cheapest_map, sparse_shares
 from probgraph.inference.gtm_rows import RowSource
-from probgraph.models.gtm_maths import LOGIT_FLOOR, LogitTerms, split_missing
+from probgraph.models.gtm_maths import LogitTerms, split_missing
 
-_BITS = 1 / math.log(2)  # exp2 takes half the time of exp
-_LOGITS_PER_CHUNK = {"cpu": 2**18, "cuda": 2**25}
+_LOGITS_PER_CHUNK = {"cpu": 2**19, "cuda": 2**25}
 
 
 @dataclass(frozen=True)
@@ -36,101 +35,65 @@ class Statistics:
     def __mul__(self, factor: float | Tensor) -> "Statistics":
         return Statistics(*(getattr(self, f.name) * factor for f in fields(self)))
 
-
-class _Products:
-    """The two large products of an E-step, with nodes along the first axis and rows along the second."""
-
-    def __init__(self, slope: Tensor, dtype: torch.dtype) -> None:
-        self.slope = slope.to(dtype)
-
-    def logits(self, rows: Tensor, intercept: Tensor) -> Tensor:
-        return torch.addmm(intercept, self.slope, rows.T)
-
-    def sums(self, shares: Tensor, rows: Tensor) -> Tensor:
-        return shares @ rows
-
-    def on_lattice(self, sums: Tensor) -> Tensor:
-        return sums
-
-
-class _FactoredProducts(_Products):
-    """The same, through the lattice's axes.
-
-    The centres lie in the span of U ⊗ V, the axes' own bases, so a product with K centres becomes one with
-    about M coefficients and two small ones along the axes. It is exact.
-    """
-
-    def __init__(self, slope: Tensor, spans: list[Tensor], dtype: torch.dtype) -> None:
-        self.spans = spans if len(spans) == 2 else [spans[0], slope.new_ones(1, 1)]
-        self.across, self.along = (span.to(dtype).contiguous() for span in self.spans)
-        super().__init__(_apply_axes(self.spans[0].T, self.spans[1].T, slope), dtype)
-
-    def logits(self, rows: Tensor, intercept: Tensor) -> Tensor:
-        return _apply_axes(self.across, self.along, self.slope @ rows.T).add_(intercept)
-
-    def sums(self, shares: Tensor, rows: Tensor) -> Tensor:
-        return _apply_axes(self.across.T, self.along.T, shares) @ rows
-
-    def on_lattice(self, sums: Tensor) -> Tensor:
-        return _apply_axes(self.spans[0], self.spans[1], sums)
-
-    @staticmethod
-    def is_cheaper(spans: list[Tensor], n_columns: int) -> bool:
-        nodes, rank = (math.prod(span.shape[axis] for span in spans) for axis in (0, 1))
-        # Thin products run at about half speed.
-        through_axes = 2 * spans[0].shape[1] * (nodes + rank / spans[0].shape[1] * nodes / len(spans[0]))
-        return rank * n_columns + through_axes < nodes * n_columns
-
-
-def _apply_axes(first: Tensor, second: Tensor, matrix: Tensor) -> Tensor:
-    """(first ⊗ second) @ matrix. The unbatched product takes the larger side."""
-    width = matrix.shape[1]
-    if first.shape[0] >= first.shape[1]:
-        inner = second @ matrix.reshape(first.shape[1], second.shape[1], width)
-        return (first @ inner.flatten(1)).view(-1, width)
-    inner = first @ matrix.reshape(first.shape[1], -1)
-    return (second @ inner.view(len(first), -1, width)).view(-1, width)
+    def is_of_same_rows(self, other: "Statistics") -> bool:
+        """Compare the sums that do not depend on the map."""
+        mine, theirs = (torch.cat([s.cells[None], s.squares[None], s.sums.sum(0)]) for s in (self, other))
+        return torch.allclose(mine, theirs, rtol=1e-6, atol=1e-4 * float(other.rows))
 
 
 def collect(source: RowSource, terms: LogitTerms, spans: list[Tensor], dtype: torch.dtype) -> Statistics:
     """The statistics of ``source``. Products over a chunk are in ``dtype``, sums over chunks in float64."""
-    slope, intercepts = terms.slope * _BITS, terms.intercepts * _BITS
-    nodes, n_columns = slope.shape
-    factored = _FactoredProducts.is_cheaper(spans, n_columns)
-    products = _FactoredProducts(slope, spans, dtype) if factored else _Products(slope, dtype)
-    intercept, intercepts = intercepts.sum(1, keepdim=True).to(dtype), intercepts.to(dtype)
+    slope, intercept = terms.slope * BITS, terms.intercepts.sum(1) * BITS
+    n_nodes, n_columns = slope.shape
+    to_logits, intercepts = cheapest_map(slope, intercept, spans, dtype), (terms.intercepts * BITS).to(dtype)
 
     zero = slope.new_zeros(())
-    counts, sums = slope.new_zeros(nodes), slope.new_zeros(products.slope.shape)
+    counts, sums = zero.new_zeros(n_nodes), zero.new_zeros(n_nodes, n_columns)
+    compressed_sums = zero.new_zeros(to_logits.slope.shape)
     missing = squares = log_sums = n_rows = n_missing = zero
-    for rows, weights in source.chunks(chunk_rows(nodes, source.device)):
+    try_sparse = True
+    for rows, weights in source.chunks(chunk_rows(max(n_nodes, n_columns), source.device)):
         weights = zero.new_ones(len(rows)) if weights is None else weights.double()
-        rows = rows.to(torch.promote_types(rows.dtype, dtype))
-        norms, gaps = torch.linalg.vector_norm(rows, dim=1), None
-        if norms.isnan().any():
+        rows, observed = rows.to(dtype), None
+        chunk_squares = _weighted_squares(rows, weights)
+        if chunk_squares.isnan():
             rows, observed = split_missing(rows)
-            norms, gaps = torch.linalg.vector_norm(rows, dim=1), 1 - observed.to(dtype)
-        rows = rows.to(dtype)
+            chunk_squares = _weighted_squares(rows, weights)
 
-        logits = products.logits(rows, intercept if gaps is None else intercepts @ (1 - gaps).T)
+        logits = to_logits(rows)
+        if observed is not None:
+            logits.addmm_(intercepts, (observed - 1).T)
         best = logits.amax(0)
-        shares = logits.sub_(best).clamp_(min=LOGIT_FLOOR * _BITS).exp2_()
-        totals = shares.sum(0).double()
-        # Normalise the narrow rows, not the wide shares.
-        factors = (weights / totals).to(dtype)
+        shares: SparseShares | DenseShares | None = (
+            sparse_shares(logits, best, weights) if try_sparse else None
+        )
+        if shares is not None:
+            sums += shares.sum(rows)
+        else:
+            shares, try_sparse = DenseShares(logits, best, weights), False
+            compressed_sums += shares.sum(rows, to_logits)
 
-        counts += shares @ factors
-        sums += products.sums(shares, rows * factors[:, None])
-        squares = squares + weights @ norms.double().square()
-        log_sums = log_sums + weights @ (totals.log2() + best)
-        n_rows = n_rows + weights.sum()
-        if gaps is not None:
-            missing = missing + (shares @ (gaps * factors[:, None])).double()
-            n_missing = n_missing + weights @ gaps.sum(1).double()
+        counts += shares.counts
+        squares, n_rows = squares + chunk_squares, n_rows + weights.sum()
+        log_sums = log_sums + weights @ (shares.totals.log2() + best)
+        if observed is not None:
+            missing = missing + shares.sum(1 - observed).double()
+            n_missing = n_missing + weights @ (n_columns - observed.sum(1)).double()
+
+    sums += to_logits.expand(compressed_sums)
+    # Rounding the parameters moves all of a node's rows alike, so it would not average out. Take it back.
+    rounding = (
+        counts @ (intercept - to_logits.intercept)
+        + (sums * (slope - to_logits.expand(to_logits.slope))).sum()
+    )
     cells = n_rows * n_columns - n_missing
-    return Statistics(counts, products.on_lattice(sums), missing, squares, log_sums / _BITS, n_rows, cells)
+    return Statistics(counts, sums, missing, squares, (log_sums + rounding) / BITS, n_rows, cells)
+
+
+def _weighted_squares(rows: Tensor, weights: Tensor) -> Tensor:
+    return weights @ torch.linalg.vector_norm(rows, dim=1).double().square()
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
     """How many rows to take at once, so that ``width`` numbers for each stay in cache."""
-    return max(_LOGITS_PER_CHUNK[device.type] // width, 64)
+    return max(_LOGITS_PER_CHUNK[device.type] // (64 * width), 1) * 64

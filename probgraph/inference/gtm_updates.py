@@ -106,7 +106,7 @@ class MapUpdates:
         is_small = len(source) * len(centers) <= _SMALL_PASS and source.rows.dtype is not torch.float32
         is_sharp = state.precision * centers.square().sum(1).mean() > _LARGEST_SINGLE_LOGIT
         dtype = torch.float64 if is_small or is_sharp else torch.float32
-        return source.total(partial(collect, terms=terms, spans=self._spans, dtype=dtype))
+        return source.prepared(dtype).total(partial(collect, terms=terms, spans=self._spans, dtype=dtype))
 
     def log_likelihood(self, state: MapState, statistics: Statistics) -> float:
         """The rows' share of the objective, from ``statistics`` that were collected at ``state``."""

@@ -122,11 +122,5 @@ class MixtureRows(IndependentRows, Integrable):
 
     row: LatticeMixture
 
-    def integrated_arguments(self) -> tuple[Tensor, ...]:
-        return self.row.weights, self.row.precision
-
-    def sampled_arguments(self) -> tuple[Tensor, ...]:
-        return self.row.basis_matrix, self.row.center, self.row.scale
-
     def expected_log_prob(self, value: Tensor, factor_of: FactorOf) -> Tensor:
         return self._total(self.row.expected_log_prob(value, factor_of))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from probgraph.models.lattice import Shape, lattice_points
 
-_SAMPLE_ROWS = 8192
+_SAMPLE_ROWS = 4096
 _SAMPLE_CELLS = 2**22
 _SMALLEST_VARIANCE = 1e-6
 
