@@ -13,7 +13,7 @@ from torch import Tensor
 from probgraph.errors import InputError, check_choice
 from probgraph.estimators.base import Estimator
 from probgraph.estimators.graph_features import Feature, NodeFeatures, choose_features, pack
-from probgraph.estimators.graph_labels import class_weights, encode, hold_out, label_array
+from probgraph.estimators.graph_labels import class_weights, distinct_classes, encode, hold_out, label_array
 from probgraph.files.records import GraphRecord, as_records
 from probgraph.nn.batching import Graphs
 from probgraph.nn.recipe import MODELS, SETTINGS, Recipe, draw_recipes, resolve_recipe
@@ -98,9 +98,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         """
         recipe, device, seed = self._recipe(), resolve_device(self.device), resolve_seed(self.random_state)
         records, labels = labeled_records(graphs, y)
-        classes = np.unique(labels)
-        if len(classes) < 2:
-            raise InputError(f"Training needs graphs of at least two classes; got {len(classes)}.")
+        classes = distinct_classes(labels)
         parts = [(records, encode(labels, classes))]
         if validation is None:
             targets = parts[0][1]

@@ -25,9 +25,14 @@ def label_array(y: Any) -> np.ndarray:
     labels = np.array(cells.tolist())
     if labels.dtype.kind == "f" and (labels % 1).any():
         raise InputError("y holds fractions, as in regression. A classifier needs classes.")
-    if len(np.unique(labels)) > MAX_CLASSES:
-        raise InputError(f"y has more than {MAX_CLASSES:,} classes, which is the limit.")
     return labels
+
+
+def distinct_classes(labels: np.ndarray) -> np.ndarray:
+    classes = np.unique(labels)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise InputError(f"Training needs graphs of 2 to {MAX_CLASSES:,} classes; got {len(classes):,}.")
+    return classes
 
 
 def encode(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:

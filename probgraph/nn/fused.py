@@ -26,11 +26,11 @@ def has_kernels(x: Tensor) -> bool:
 
 
 def _array(x: Tensor) -> np.ndarray:
-    return x.detach().contiguous().numpy()
+    return x.contiguous().numpy()
 
 
 def _run(kernel: Any, *arguments: Any) -> Any:
-    result = kernel(*(_array(item) if isinstance(item, Tensor) else item for item in arguments))
+    result = kernel(*[_array(item) if isinstance(item, Tensor) else item for item in arguments])
     return tuple(map(torch.from_numpy, result)) if isinstance(result, tuple) else torch.from_numpy(result)
 
 
@@ -40,17 +40,18 @@ def _neighbor_sums(x: Tensor, neighbors: Neighbors) -> Tensor:
 
 
 def append_neighbor_sums(x: Tensor, graphs: Graphs) -> Tensor:
-    """(nodes, width) to (nodes, 2, width): each node's row, then the sum of its neighbours' rows."""
+    """Twice as wide: each node's row, then the sum of its neighbours' rows."""
     if has_kernels(x):
         return _Propagate.apply(x, graphs, kernels.append_neighbor_sums, kernels.add_neighbor_sums)
-    return torch.stack([x, _neighbor_sums(x, graphs.incoming)], dim=1)
+    return torch.cat([x, _neighbor_sums(x, graphs.incoming)], dim=1)
 
 
 def add_neighbor_sums(pairs: Tensor, graphs: Graphs) -> Tensor:
-    """(nodes, 2, width) to (nodes, width): each node's first row plus its neighbours' second rows."""
+    """Half as wide: each node's first half plus its neighbours' second halves."""
     if has_kernels(pairs):
         return _Propagate.apply(pairs, graphs, kernels.add_neighbor_sums, kernels.append_neighbor_sums)
-    return pairs[:, 0] + _neighbor_sums(pairs[:, 1], graphs.incoming)
+    own, told = pairs.chunk(2, dim=1)
+    return own + _neighbor_sums(told, graphs.incoming)
 
 
 class _Propagate(Function):
@@ -111,26 +112,36 @@ class _Mask(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *mask: Any) -> Tensor:
         ctx.mask = mask
-        return _run(kernels.mask, x.reshape(-1), *mask).view(x.shape)
+        return _run(kernels.mask, x, *mask)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _run(kernels.mask, grad.reshape(-1), *ctx.mask).view(grad.shape), None, None, None
+        return _run(kernels.mask, grad, *ctx.mask), None, None, None
 
 
-def normalize(x: Tensor, norm: BatchNorm1d) -> Tensor:
-    """Batch norm. Fewer than two rows have no variance of their own, so they take the running one."""
-    learning = norm.training and len(x) > 1
-    moments = norm.running_mean, norm.running_var
-    return F.batch_norm(x, *moments, norm.weight, norm.bias, learning, norm.momentum or 0.0, norm.eps)
+class Norm(BatchNorm1d):
+    """Batch norm that takes batches of any size, and whose running moments are right from the first one."""
+
+    batches_seen = 0
+
+    def next_momentum(self, n_rows: int) -> float:
+        """The batch's weight in the running moments. At 0 it is normalised by those, not by its own."""
+        if not self.training or n_rows < 2:
+            return 0.0
+        self.batches_seen += 1
+        return max(1 / self.batches_seen, 0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        momentum, moments = self.next_momentum(len(x)), (self.running_mean, self.running_var)
+        return F.batch_norm(x, *moments, self.weight, self.bias, momentum > 0, momentum, self.eps)
 
 
-def activate(z: Tensor, bias: Tensor, norm: BatchNorm1d) -> Tensor:
+def activate(z: Tensor, bias: Tensor, norm: Norm) -> Tensor:
     """Batch norm of LeakyReLU(z + bias)."""
     if has_kernels(z):
         return _Activate.apply(z, bias, norm.weight, norm.bias, norm)
-    return normalize(F.leaky_relu(z + bias), norm)
+    return norm(F.leaky_relu(z + bias))
 
 
 class _Activate(Function):
@@ -138,16 +149,15 @@ class _Activate(Function):
     def forward(ctx: Any, z: Tensor, bias: Tensor, scale: Tensor, shift: Tensor, norm: Any) -> Tensor:
         rows, offset, n = _array(z), _array(bias), len(z)
         mean, variance = _array(norm.running_mean), _array(norm.running_var)
-        learning = norm.training and n > 1
-        if learning:
+        if momentum := norm.next_momentum(n):
             running_mean, running_variance = mean, variance
             mean, variance = kernels.activation_moments(rows, offset)
-            running_mean += norm.momentum * (mean - running_mean)
-            running_variance += norm.momentum * (variance * (n / (n - 1)) - running_variance)
+            running_mean += momentum * (mean - running_mean)
+            running_variance += momentum * (variance * (n / (n - 1)) - running_variance)
         inverse_sd = 1 / np.sqrt(variance + norm.eps)
         gain = _array(scale) * inverse_sd
         ctx.save_for_backward(z, bias)
-        ctx.moments = mean.copy(), inverse_sd, gain, learning
+        ctx.moments = mean.copy(), inverse_sd, gain, momentum > 0
         return torch.from_numpy(kernels.activate(rows, offset, mean, gain, _array(shift)))
 
     @staticmethod
@@ -174,12 +184,12 @@ class _Pool(Function):
     def forward(ctx: Any, x: Tensor, ptr: Tensor) -> Tensor:
         pooled, winners = _run(kernels.pool, x, ptr)
         ctx.save_for_backward(ptr, winners)
-        return pooled.flatten(1)
+        return pooled
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _run(kernels.pool_backward, grad.unflatten(1, (3, -1)), *ctx.saved_tensors), None
+        return _run(kernels.pool_backward, grad, *ctx.saved_tensors), None
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -189,7 +199,7 @@ def tanh(x: Tensor) -> Tensor:
 class _Tanh(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        out = _run(kernels.tanh, x.reshape(-1)).view(x.shape)
+        out = _run(kernels.tanh, x)
         ctx.save_for_backward(out)
         return out
 

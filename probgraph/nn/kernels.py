@@ -28,12 +28,13 @@ def append_neighbor_sums(x: Array, ptr: Array, hops: Array) -> Array:
             source = np.uint64(i + hops[edge])
             for j in range(width):
                 out[i, 1, j] += x[source, j]
-    return out
+    return out.reshape(n, 2 * width)
 
 
 @compiled
-def add_neighbor_sums(pairs: Array, ptr: Array, hops: Array) -> Array:
-    n, _, width = pairs.shape
+def add_neighbor_sums(x: Array, ptr: Array, hops: Array) -> Array:
+    n, width = len(x), x.shape[1] // 2
+    pairs = x.reshape(n, 2, width)
     out = np.empty((n, width), np.float32)
     for i in range(n):
         for j in range(width):
@@ -47,11 +48,11 @@ def add_neighbor_sums(pairs: Array, ptr: Array, hops: Array) -> Array:
 
 @compiled
 def mask(x: Array, noise: Array, threshold: int, scale: float) -> Array:
-    out = np.empty_like(x)
+    values, out = x.ravel(), np.empty(x.size, np.float32)
     factor, limit = np.float32(scale), np.uint8(threshold)
-    for i in range(len(x)):
-        out[i] = x[i] * (factor if noise[i] >= limit else ZERO)
-    return out
+    for i in range(x.size):
+        out[i] = values[i] * (factor if noise[i] >= limit else ZERO)
+    return out.reshape(x.shape)
 
 
 @compiled
@@ -206,36 +207,40 @@ def pool(x: Array, ptr: Array) -> tuple[Array, Array]:
                 best[j] = max(value, so_far)
         for j in range(width):
             out[g, 0, j], out[g, 1, j], out[g, 2, j] = total[j] / (ptr[g + 1] - ptr[g]), total[j], best[j]
-    return out, winners
+    return out.reshape(graphs, 3 * width), winners
 
 
 @compiled
 def pool_backward(grad: Array, ptr: Array, winners: Array) -> Array:
     graphs, width = winners.shape
-    out = np.empty((ptr[-1], width), np.float32)
+    parts, out = grad.reshape(graphs, 3, width), np.empty((ptr[-1], width), np.float32)
     shared = np.empty(width, np.float32)
     for g in range(graphs):
         if ptr[g] == ptr[g + 1]:
             continue
         for j in range(width):
-            shared[j] = grad[g, 0, j] / np.float32(ptr[g + 1] - ptr[g]) + grad[g, 1, j]
+            shared[j] = parts[g, 0, j] / np.float32(ptr[g + 1] - ptr[g]) + parts[g, 1, j]
         for i in range(np.uint64(ptr[g]), np.uint64(ptr[g + 1])):
             for j in range(width):
                 out[i, j] = shared[j]
         for j in range(width):
-            out[winners[g, j], j] += grad[g, 2, j]
+            out[winners[g, j], j] += parts[g, 2, j]
     return out
+
+
+_TANH_ABOVE = np.array([13749310575, 1964187225, 64324260, 675675, 2145, 1], np.float32)
+_TANH_BELOW = np.array([13749310575, 6547290750, 413513100, 7567560, 45045, 66], np.float32)
 
 
 @compiled
 def tanh(x: Array) -> Array:
-    """The [9/8] Padé approximant, which is within 1e-6 of tanh, and vectorises as libm's does not."""
-    out = np.empty_like(x)
-    c = np.array([34459425, 4729725, 135135, 990, 16216200, 945945, 13860, 45], np.float32)
-    for i in range(len(x)):
-        value = min(max(x[i], np.float32(-6.3)), np.float32(6.3))
+    """The [11/10] Padé approximant, which is within 1e-6 of tanh, and vectorises as libm's does not."""
+    values, out = x.ravel(), np.empty(x.size, np.float32)
+    a, b = _TANH_ABOVE, _TANH_BELOW
+    for i in range(x.size):
+        value = min(max(values[i], np.float32(-9)), np.float32(9))
         s = value * value
-        above = c[0] + s * (c[1] + s * (c[2] + s * (c[3] + s)))
-        below = c[0] + s * (c[4] + s * (c[5] + s * (c[6] + s * c[7])))
-        out[i] = value * above / below
-    return out
+        above = a[0] + s * (a[1] + s * (a[2] + s * (a[3] + s * (a[4] + s * a[5]))))
+        below = b[0] + s * (b[1] + s * (b[2] + s * (b[3] + s * (b[4] + s * b[5]))))
+        out[i] = min(max(value * above / below, -ONE), ONE)
+    return out.reshape(x.shape)

@@ -22,22 +22,25 @@ def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
 
 
 class ConvLayer(nn.Module):
-    """PyG's GraphConv, then LeakyReLU and batch norm. ``weight`` is (root or neighbours, in, out)."""
+    """PyG's GraphConv, then LeakyReLU and batch norm.
 
-    def __init__(self, in_channels: int, out_channels: int) -> None:
+    Neighbours are summed before the product, with the root's and the neighbours' weights stacked, or with
+    ``project_first`` after it, with the two side by side. That suits wide or sparse input.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, project_first: bool) -> None:
         super().__init__()
-        self.weight = _uniform(in_channels, 2, in_channels, out_channels)
+        self.project_first = project_first
+        shape = (in_channels, 2 * out_channels) if project_first else (2 * in_channels, out_channels)
+        self.weight = _uniform(in_channels, *shape)
         self.bias = _uniform(in_channels, out_channels)
-        self.norm = nn.BatchNorm1d(out_channels)
+        self.norm = fused.Norm(out_channels)
 
     def forward(self, x: Rows, graphs: Graphs) -> Tensor:
-        _, in_channels, out_channels = self.weight.shape
-        # Neighbours are summed on the narrower side of the product.
-        if isinstance(x, Tensor) and in_channels <= out_channels:
-            z = fused.append_neighbor_sums(x, graphs).flatten(1) @ self.weight.flatten(0, 1)
+        if self.project_first:
+            z = fused.add_neighbor_sums(fused.product(x, self.weight), graphs)
         else:
-            pairs = fused.product(x, self.weight.transpose(0, 1).flatten(1))
-            z = fused.add_neighbor_sums(pairs.unflatten(1, (2, out_channels)), graphs)
+            z = fused.append_neighbor_sums(dense(x), graphs) @ self.weight
         return fused.activate(z, self.bias, self.norm)
 
 
@@ -47,11 +50,11 @@ class GINLayer(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.inner, self.outer = nn.Linear(in_channels, out_channels), nn.Linear(out_channels, out_channels)
-        self.inner_norm, self.outer_norm = nn.BatchNorm1d(out_channels), nn.BatchNorm1d(out_channels)
+        self.inner_norm, self.outer_norm = fused.Norm(out_channels), fused.Norm(out_channels)
 
     def forward(self, x: Rows, graphs: Graphs) -> Tensor:
-        z = fused.append_neighbor_sums(fused.product(x, self.inner.weight.T), graphs).sum(1)
-        hidden = fused.activate(z, self.inner.bias, self.inner_norm)
+        own, heard = fused.append_neighbor_sums(fused.product(x, self.inner.weight.T), graphs).chunk(2, dim=1)
+        hidden = fused.activate(own + heard, self.inner.bias, self.inner_norm)
         return fused.activate(hidden @ self.outer.weight.T, self.outer.bias, self.outer_norm)
 
 
@@ -61,13 +64,13 @@ class Head(nn.Module):
     def __init__(self, in_channels: int, width: int, n_classes: int, depth: int, dropout: float) -> None:
         super().__init__()
         # A rare node type is absent from most batches. The large eps stops its running variance from vanishing.
-        self.norm = nn.BatchNorm1d(in_channels, eps=0.01)
+        self.norm = fused.Norm(in_channels, eps=0.01)
         widths = [in_channels, *[width] * (depth - 1), n_classes]
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self.dropout = dropout
 
     def forward(self, parts: list[Tensor], noise: torch.Generator | None) -> Tensor:
-        x = fused.normalize(torch.cat(parts, dim=1), self.norm)
+        x = self.norm(torch.cat(parts, dim=1))
         *hidden_layers, last = self.layers
         for layer in hidden_layers:
             x = nn.functional.leaky_relu(layer(x))
@@ -85,15 +88,17 @@ class Network(nn.Module):
         super().__init__()
         hidden, self.dropout = recipe.hidden, recipe.dropout
         self.widths = widths = [hidden * (layer + 1) for layer in range(N_LAYERS)]
-        layer_type = GINLayer if model == "gin" else ConvLayer
-        self.encoder = nn.ModuleList(layer_type(*pair) for pair in pairwise([in_channels, *widths]))
+        self.encoder = nn.ModuleList(
+            GINLayer(*pair) if model == "gin" else ConvLayer(*pair, project_first=layer == 0)
+            for layer, pair in enumerate(pairwise([in_channels, *widths]))
+        )
         # Made before the parts that differ, so that one seed pre-trains the comparators alike.
         self.pretraining_head = None if model == "gin" else Head(3 * sum(widths), 0, n_classes, 1, 0.0)
         self.maps = nn.ModuleList(
             _make_map(model, recipe, width) for width in widths if model in ("gtm", "som")
         )
         inputs = [math.prod(recipe.grid)] * N_LAYERS if self.maps else widths
-        self.readouts = nn.ModuleList(ConvLayer(width, hidden) for width in inputs if model != "gin")
+        self.readouts = nn.ModuleList(ConvLayer(width, hidden, True) for width in inputs if model != "gin")
         pooled = N_LAYERS * hidden if self.readouts else sum(widths)
         self.head = Head(3 * (in_channels + pooled), 2 * hidden, n_classes, recipe.mlp_depth, recipe.dropout)
 

@@ -33,7 +33,7 @@ class Recipe:
     regularization: float | str = 0.1
     map_start: str = "pca"
     map_rows: int = 30_000
-    map_tol: float = 0.05
+    map_tol: float = 0.1
     epochs: int = 500
     patience: int = 25
     monitor: str = "loss"

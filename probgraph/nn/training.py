@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,6 +62,17 @@ def build_network(model: str, recipe: Recipe, in_channels: int, n_classes: int, 
         return Network(model, recipe, in_channels, n_classes).float()
 
 
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    """Adam's moments for unused lattice cells decay into denormal numbers, which many CPUs take slowly."""
+    were_flushed = bool(torch.tensor(1e-37, dtype=torch.float32, device="cpu") / 1000 == 0)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(were_flushed)
+
+
 def in_runs(function: Callable[[Graphs], Tensor], graphs: Sequence[Graphs]) -> Tensor:
     """A function's rows for any number of graphs, without gradients."""
     with torch.no_grad():
@@ -103,10 +115,12 @@ class Trainer:
         self.class_weights = (
             None if class_weights is None else training.graphs[0].summary.new_tensor(class_weights)
         )
-        self.choices = torch.Generator().manual_seed(seed)
+        self.choices = torch.Generator("cpu").manual_seed(seed)
         self.noise = torch.Generator(device).manual_seed(seed + 1)
         self.phases: list[Phase] = []
 
+    @without_denormals()
+    @torch.enable_grad()
     def run(self) -> Score:
         """Run every phase, and return the validation score of the weights that were kept."""
         network, recipe = self.network, self.recipe
