@@ -1,8 +1,10 @@
 """Options, messages and the output folder that the commands share."""
 
+import json
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +15,7 @@ from probgraph.errors import InputError
 
 MODEL_FILE = "model.probgraph"
 RESULT_FILE = "result.json"
+DIAGNOSIS_FILES = ("posterior.nc", "report.html", "diagnosis.json")
 
 Out = Annotated[Path | None, typer.Option(help="Folder for the results.", show_default="probgraph-COMMAND")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of all random choices.")]
@@ -35,33 +38,51 @@ def versions() -> dict[str, str]:
 
 
 class RunFolder:
-    """The folder of one run. Make it before fitting, so that a refusal costs no work."""
+    """The folder of one run. Make it before fitting, so that a refusal costs no work.
+
+    Files are written aside and moved in by `finish`, so a run that is cut off leaves the earlier one whole.
+    """
 
     def __init__(self, out: Path | None, command: str, overwrite: bool) -> None:
         self.path = out or Path(f"probgraph-{command}")
         self.command = command
-        self._written: list[str] = []
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file; give a folder.")
-        if not overwrite and self.path.is_dir() and any(self.path.iterdir()):
+        if not overwrite and any(self.path.glob("[!.]*")):
             raise InputError(f"{self.path} is not empty. Give another --out, or --overwrite.")
+        self._earlier = self._earlier_files()
         self.path.mkdir(parents=True, exist_ok=True)
+        self._staging = TemporaryDirectory(prefix=".partial-", dir=self.path)
+        self._written: list[str] = []
 
     def file(self, name: str) -> Path:
         """The path at which to write ``name``; it is listed in the closing summary."""
         self._written.append(name)
-        return self.path / name
+        return Path(self._staging.name) / name
 
     def finish(self, settings: dict[str, Any], figures: dict[str, Any]) -> None:
-        """Write result.json, with the figures at its top level, and list what was written."""
+        """Write result.json, with the figures at its top level, and replace the earlier run's files."""
         from probgraph.files.writing import write_json
 
-        result = {
-            "format": 1,
-            "command": self.command,
-            **figures,
-            "settings": settings,
-            "versions": versions(),
-        }
-        write_json(self.file(RESULT_FILE), result)
+        result = {"format": 1, "command": self.command, **figures, "settings": settings}
+        write_json(self.file(RESULT_FILE), {**result, "versions": versions(), "files": self._written})
+        for name in dict.fromkeys(self._written):
+            (Path(self._staging.name) / name).replace(self.path / name)
+        self._staging.cleanup()
+        for path in self._earlier:
+            if path.name not in self._written:
+                path.unlink(missing_ok=True)
         say(f"Wrote to {self.path}: {', '.join(self._written)}")
+
+    def _earlier_files(self) -> list[Path]:
+        """What an earlier run wrote here, and its diagnosis, which would describe a model that is gone."""
+        try:
+            earlier = json.loads((self.path / RESULT_FILE).read_bytes())
+            command, names = earlier["command"], [*earlier.get("files", ()), *DIAGNOSIS_FILES]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return []
+        if command != self.command:
+            raise InputError(
+                f"{self.path} holds the results of {command}, not {self.command}. Give another --out."
+            )
+        return [path for path in self.path.iterdir() if path.name in names]

@@ -19,7 +19,7 @@ from probgraph.models import GTMGuide, OSBMGuide
 from probgraph.runtime import RandomState, resolve_seed, seeded
 
 
-class _PrivateParams(Messenger):
+class PrivateParams(Messenger):
     """Keeps what a model or guide declares with `pyro.param` out of the global store."""
 
     def __init__(self, store: ParamStoreDict) -> None:
@@ -43,9 +43,9 @@ class FitResult:
     history: np.ndarray = field(repr=False)
     """The ELBO at each step; an estimate, where added sites are sampled."""
     converged: bool
-    params: ParamStoreDict = field(repr=False)
+    params: ParamStoreDict = field(default_factory=ParamStoreDict, repr=False)
     """The values of any `pyro.param` in the model or guide."""
-    _names: dict[str, Any] = field(repr=False)
+    _names: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def sample_posterior(
         self,
@@ -64,7 +64,7 @@ class FitResult:
         """
         from probgraph.inference.posterior import sample_posterior
 
-        with _PrivateParams(self.params):
+        with PrivateParams(self.params):
             return sample_posterior(
                 self.model,
                 self.guide,
@@ -110,7 +110,7 @@ def fit(
     names, params = table_names(data), ParamStoreDict()
     data = model.prepare(data) if hasattr(model, "prepare") else data
     device = next((buffer.device for buffer in getattr(model, "buffers", list)()), None)
-    with seeded(resolve_seed(random_state), device), _PrivateParams(params):
+    with seeded(resolve_seed(random_state), device), PrivateParams(params):
         if init is not None:
             _copy_start(init, model, guide, data)
         if hasattr(guide, "initialize"):
