@@ -66,6 +66,8 @@ def choose_features(
         wanted = _usable_attributes(graphs, notes)
     elif isinstance(wanted, str):
         wanted = [wanted]
+    elif not isinstance(wanted, Sequence | Mapping):
+        raise InputError(f"node_features must be a name, a list of names or a dict; got {wanted!r}.")
     features = []
     for name in wanted if len(wanted) else [_DEGREE]:
         kind = wanted.get(name) if isinstance(wanted, Mapping) else None

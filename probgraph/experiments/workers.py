@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import warnings
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
@@ -98,7 +99,9 @@ def on_dask(job: Job, folds: list[Fold], scheduler: str) -> Outcomes:
         raise InputError(f"No Dask scheduler answers at {scheduler}: {error}") from None
     with client:
         # The data is a task, not scattered: the scheduler can then hand it out again when its holder dies.
-        data = client.compute(dask.delayed(job, traverse=False))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            data = client.compute(dask.delayed(job, traverse=False))
         futures = {client.submit(_on_worker, data, fold, pure=False): fold for fold in folds}
         for future in as_completed(futures, loop=client.loop):
             try:

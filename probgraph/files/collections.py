@@ -124,7 +124,7 @@ def _read_labels(
     frame = (
         read_frame(table, None, notes, expected=_FILE_COLUMNS + _LABEL_COLUMNS).astype("string").fillna("")
     )
-    if frame.columns[0] in names:
+    if frame.columns[0] in (*names, "column1"):
         raise InputError(f"{table.name} needs a header row, such as: file,label")
     headers = [str(column).strip().casefold() for column in frame]
     file_column, label_column = (

@@ -73,9 +73,7 @@ class GTMAggregation(Aggregation):
     ) -> None:
         super().__init__()
         check_choice("reduce", reduce, ("mean", "sum", "max"))
-        for name, width in ("in_channels", in_channels), ("out_channels", out_channels or 1):
-            if not (isinstance(width, Integral) and width > 0):
-                raise InputError(f"{name} must be a positive whole number; got {width!r}.")
+        _check_counts(in_channels=in_channels, out_channels=1 if out_channels is None else out_channels)
         self._specification = grid, basis, basis_width, regularization, estimate
         self._updates = MapUpdates(*self._specification, device=torch.device("cpu"))
         n_nodes, n_bases = self._updates.basis_matrix.shape
@@ -120,6 +118,7 @@ class GTMAggregation(Aggregation):
         batches and the ``"random"`` start; without one, the same rows always give the same map.
         """
         check_choice("start", start, ("pca", "random"))
+        _check_counts(max_epochs=max_epochs, patience=patience)
         rows = self._checked_rows(x)
         held_out = None if validation is None else self._checked_rows(validation)
         generator = generator or torch.Generator().manual_seed(0)
@@ -245,6 +244,12 @@ class GTMAggregation(Aggregation):
         if rows.numel() == 0 or not rows.isfinite().all():
             raise InputError("A map is fitted to at least one row, with no NaN or infinite value.")
         return rows.reshape(-1, self.in_channels)
+
+
+def _check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not (isinstance(count, Integral) and count > 0):
+            raise InputError(f"{name} must be a positive whole number; got {count!r}.")
 
 
 def _distinct(rows: Tensor) -> RowSource:

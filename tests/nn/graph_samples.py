@@ -6,7 +6,14 @@ import torch
 from torch_geometric.data import Data
 
 QUICK = {"hidden": 6, "grid": (4, 5), "basis": (3, 3), "epochs": 2, "patience": 2}
-LEARNING = {**QUICK, "hidden": 8, "epochs": 15, "patience": 5, "pretrain_rate": 0.01, "readout_rate": 0.01}
+LEARNING = {
+    **QUICK,
+    "epochs": 20,
+    "patience": 20,
+    "dropout": 0.1,
+    "pretrain_rate": 0.02,
+    "readout_rate": 0.02,
+}
 
 
 def rings_and_stars(n_graphs=40, seed=0):
