@@ -24,8 +24,8 @@ KINDS = ("assortative", "cyclic")
 STRENGTHS = {"strong": 3.0, "weak": 1.25}
 
 
-def planted(n_clusters, seed, kind="assortative", strength=3.0):
-    weights = planted_weights(kind, n_clusters, strength, bias=-4.0)
+def planted(n_clusters, seed, kind="assortative", strength=3.0, bias=-4.0):
+    weights = planted_weights(kind, n_clusters, strength, bias)
     graph, memberships = planted_graph(200, [0.25] * n_clusters, weights, random_state=seed)
     return graph, memberships, weights, OSBM(n_clusters, random_state=seed).fit(graph)
 
@@ -38,9 +38,9 @@ def spread(draws):
     return flat(draws).std((0, 1))
 
 
-def agreement():
+def agreement(**graph_settings):
     """Standard deviations of the variational draws, and of the bound's own Gaussian, over MCMC's."""
-    graph, _, _, osbm = planted(3, seed=0)
+    graph, _, _, osbm = planted(3, seed=0, **graph_settings)
     variational, sampled = (osbm.sample_posterior(graph, method) for method in ("vi", "mcmc"))
     exact = spread(sampled.posterior["weights"])
     ratios = spread(variational.posterior["weights"]) / exact
@@ -90,7 +90,7 @@ def weight_figures(posterior, memberships, weights):
 
 def plain_trial(seed, strength):
     graph, memberships, weights, osbm = planted(3, seed, KINDS[seed % 2], strength)
-    posterior = osbm.sample_posterior(graph, draws=100, chains=3, max_observations=1).posterior
+    posterior = osbm.sample_posterior(graph, draws=100, chains=2, max_observations=1).posterior
     return weight_figures(posterior, memberships, weights)
 
 
@@ -100,7 +100,7 @@ def covariate_trial(seed, strength):
     graph, distance, memberships = simulate(100, weights, slope=-1.0)
     start = OSBM(2, random_state=seed).fit(graph)
     result = fit(WithDistance(2, distance), WithDistanceGuide(2), graph, init=start, random_state=seed)
-    posterior = result.sample_posterior(draws=100, chains=3, max_observations=1, random_state=seed).posterior
+    posterior = result.sample_posterior(draws=100, chains=2, max_observations=1, random_state=seed).posterior
     figures = weight_figures(posterior, memberships.numpy(), weights)
     return {"slope_covered": covered(posterior["slope"].values, -1.0), **figures}
 
@@ -157,6 +157,7 @@ def efficiency():
 
 PARTS = {
     "agreement": agreement,
+    "sparse_agreement": lambda: agreement(strength=4.0, bias=-5.5),
     "gtm_agreement": gtm_agreement,
     "coverage": lambda: coverage(plain_trial),
     "covariate_coverage": lambda: coverage(covariate_trial),

@@ -40,9 +40,8 @@ def simulate():
 
 if __name__ == "__main__":
     table = simulate()
-    result = fit(
-        RelevanceGTM(**LATTICE), RelevanceGuide(5), table, init=GTM(**LATTICE).fit(table), random_state=0
-    )
+    plain = GTM(**LATTICE).fit(table)
+    result = fit(RelevanceGTM(**LATTICE), RelevanceGuide(5), table, init=plain, random_state=0)
 
     draws = result.sample_posterior(draws=100, dims={"relevance": ["feature"]}, random_state=0)
     print(draws.posterior["relevance"].mean(("chain", "draw")).to_series().round(2))

@@ -39,7 +39,7 @@ LOADINGS = torch.tensor([[3.0, 0.0, 2.0], [0.0, 3.0, -2.0]], dtype=torch.float64
 
 def simulate():
     """A graph too sparse to place every node, and features that tell the rest."""
-    weights = planted_weights("assortative", 2, strength=3.0, bias=-5.5)
+    weights = planted_weights("assortative", 2, strength=2.5, bias=-5.5)
     graph, memberships = planted_graph(150, [0.35, 0.35], weights, random_state=0)
     return graph, torch.normal(torch.tensor(memberships) @ LOADINGS, 1.0), memberships
 

@@ -37,7 +37,7 @@ class Dependence:
 
 def analyse(model: Program, guide: Program) -> Dependence:
     """Inspect a model and guide that take no arguments. Raise `InputError` where the bound would be wrong."""
-    with poutine.block(), torch.no_grad(), seeded(0):
+    with poutine.block(hide_fn=lambda message: message["type"] != "param"), torch.no_grad(), seeded(0):
         guide_sites = run_with(guide, {})
         values = latent_values(guide_sites)
         model_sites = run_with(model, values)

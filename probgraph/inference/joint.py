@@ -1,5 +1,6 @@
 """A fitted model's log joint density, as a function of one unconstrained vector."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributions import biject_to
 from probgraph.inference.traces import Program, Site, is_latent, latent_values, log_density, run_with
 
 Values = dict[str, Tensor]
+_BATCH_CELLS = 1 << 20
 
 
 class Joint:
@@ -68,6 +70,14 @@ class Joint:
             to.log_abs_det_jacobian(parts[n], values[n]).sum() for n, to in self.transforms.items()
         )
         return self.log_joint(values | memberships) + jacobian
+
+    def log_densities(self, points: Tensor, memberships: Values) -> Tensor:
+        """`log_density` of each row. Tracing costs more than the arithmetic, so rows share a trace if they can."""
+        cells = max(site["value"].numel() for site in self.sites.values())
+        if (batch := _BATCH_CELLS // cells) > 1:
+            with suppress(RuntimeError):  # vmap refuses a model that branches on a value
+                return torch.vmap(self.log_density, (0, None), chunk_size=batch)(points, memberships)
+        return torch.stack([self.log_density(point, memberships) for point in points])
 
     def gradient(self, point: Tensor, memberships: Values) -> Tensor:
         with torch.enable_grad():

@@ -43,7 +43,7 @@ def draw_corrected(joint: Joint, n_draws: int, advance: Callable[[], None]) -> V
         given = joint.draw_memberships()
         noise = pulls.new_empty(np.clip(n_draws, *_PROPOSALS), joint.size).normal_()
         proposals = gaussian.points(gaussian.pull(given), pulls.mean(0), noise)
-        densities = torch.stack([joint.log_density(point, given) for point in proposals])
+        densities = joint.log_densities(proposals, given)
         log_weights.append((densities + noise.square().sum(1) / 2).tolist())
     return VariationalDraws(values, np.array(log_weights), list(joint.transforms), joint.discrete)
 
