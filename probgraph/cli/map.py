@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from probgraph.files.tables import Table
 
 _PLANES = 16
+# Many rows on one node make the search for neighbours quadratic.
+_MAX_NEIGHBOR_ROWS = 100_000
 
 
 def map_table(
@@ -190,7 +192,7 @@ def _place(gtm: "GTM", data: "Table", folder: RunFolder, weights: Any = None) ->
     say(f"Mean log density of a row: {figures['log_density']:.3f}.")
     if data.labels is not None and maps.as_measurements(data.labels) is None:
         labels = np.array(data.labels, dtype=object)
-        if (known := labels != "").sum() > 1:
+        if 1 < (known := labels != "").sum() <= _MAX_NEIGHBOR_ROWS:
             errors = figures["nearest_neighbor_errors"] = _neighbor_errors(means[known], labels[known])
             say(f"{errors:,} of {known.sum():,} rows have a nearest neighbour with another label.")
     return figures

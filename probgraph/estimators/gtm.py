@@ -14,7 +14,13 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils import Tags
 
 from probgraph.errors import InputError, check_choice
-from probgraph.estimators.gtm_input import check_rows, check_size, check_weights, column_moments
+from probgraph.estimators.gtm_input import (
+    check_rows,
+    check_size,
+    check_weights,
+    column_moments,
+    unchanged_on_error,
+)
 from probgraph.estimators.gtm_queries import MapQueries
 from probgraph.estimators.gtm_search import search_lattices
 from probgraph.estimators.posterior import PosteriorMixin
@@ -30,6 +36,7 @@ from probgraph.runtime import RandomState, resolve_device, resolve_seed, seeded
 
 # SVI differentiates through several N × K matrices.
 MAX_SVI_LOGITS = 2**26
+_MODEL_SETTINGS = ("grid", "basis", "basis_width", "regularization", "standardize")
 
 
 class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, MapQueries):
@@ -85,21 +92,22 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, DataFrame, tensor, memory map or Dask array. NaN marks a missing cell."""
-        updates, model, source, log_scales = self._begin(X, sample_weight)
-        if self.method == "svi":
-            state, history, converged = self._fit_by_gradient(model, source)
-            total = updates.statistics(state, source)
-        else:
-            state, history, converged, total = fit_batch(
-                updates,
-                source,
-                pca_start(updates, source),
-                max_iter=self.max_iter,
-                tol=self.tol,
-                momentum=self.estimate == "bayes",
-                progress=self.progress,
-            )
-            history = [objective - log_scales for objective in history]
+        with unchanged_on_error(self):
+            updates, model, source, log_scales = self._begin(X, sample_weight)
+            if self.method == "svi":
+                state, history, converged = self._fit_by_gradient(model, source)
+                total = updates.statistics(state, source)
+            else:
+                state, history, converged, total = fit_batch(
+                    updates,
+                    source,
+                    pca_start(updates, source),
+                    max_iter=self.max_iter,
+                    tol=self.tol,
+                    momentum=self.estimate == "bayes",
+                    progress=self.progress,
+                )
+                history = [objective - log_scales for objective in history]
         self._hold(model, IncrementalEM(updates, state, total), history, converged)
         if self.tol > 0 and not converged:
             message = f"The map was still improving after max_iter={self.max_iter} iterations. Raise it."
@@ -181,6 +189,7 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
             raise InputError(f"max_iter must be a whole number of at least 1; got {self.max_iter!r}.")
         if not (isinstance(self.tol, Real) and 0 <= self.tol < math.inf):
             raise InputError(f"tol must be a number of at least 0; got {self.tol!r}.")
+        resolve_seed(self.random_state)
         device = resolve_device(self.device)
         shape = self.grid, self.basis, self.basis_width, self.regularization
         return MapUpdates(*shape, self.estimate, device), GTMModel(*shape, bool(self.standardize)).to(device)
@@ -218,7 +227,10 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
 
     def _export_state(self) -> dict[str, Any]:
         assert self._em.total is not None
+        # The settings may have been changed since the fit.
+        fitted_with = {name: getattr(self.model_, name) for name in _MODEL_SETTINGS}
         return {
+            "fitted_with": fitted_with | {"estimate": self.guide_.estimate},
             "columns": getattr(self, "feature_names_in_", None),
             "center": self.model_.center,
             "scale": self.model_.scale,
@@ -231,7 +243,7 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
         }
 
     def _restore_state(self, state: dict[str, Any]) -> None:
-        updates, model = self._specify()
+        updates, model = GTM(**state["fitted_with"], device=self.device)._specify()
 
         def moved(tensors: dict[str, Any]) -> dict[str, Any]:
             return {name: None if part is None else part.to(model.lattice) for name, part in tensors.items()}

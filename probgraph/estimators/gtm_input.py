@@ -1,5 +1,7 @@
 """Checking the tables that the GTM estimators are given."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,22 @@ MAX_CENTER_CELLS = 2**26
 
 
 def as_array(values: Any) -> Any:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else values
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, np.ma.MaskedArray):  # scikit-learn would drop the mask and keep what it hides
+        return np.ma.filled(values.astype(np.float64), np.nan)
+    return values
+
+
+@contextmanager
+def unchanged_on_error(estimator: BaseEstimator) -> Iterator[None]:
+    """A fit that is refused or interrupted leaves the earlier one whole."""
+    earlier = vars(estimator).copy()
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = earlier
+        raise
 
 
 def check_rows(estimator: BaseEstimator, X: Any, *, reset: bool) -> Any:

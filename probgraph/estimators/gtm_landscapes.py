@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 from probgraph.errors import InputError
 from probgraph.estimators.base import Estimator
 from probgraph.estimators.gtm import GTM
-from probgraph.estimators.gtm_input import as_array, check_rows, check_weights
+from probgraph.estimators.gtm_input import as_array, check_rows, check_weights, unchanged_on_error
 from probgraph.models.gtm_weights import Regularization
 from probgraph.runtime import RandomState
 
@@ -24,6 +24,8 @@ _OWN_SETTINGS = ("smoothing", "coverage")
 
 class _Landscape(Estimator):
     _LEARNT: tuple[str, ...] = ("landscape_", "occupancy_", "threshold_")
+    map_: GTM
+    threshold_: float
 
     def __init__(
         self,
@@ -60,7 +62,8 @@ class _Landscape(Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit a map to ``X`` without looking at ``y``, then colour it."""
-        return self._color(None, X, y, sample_weight)
+        with unchanged_on_error(self):
+            return self._color(None, X, y, sample_weight)
 
     @classmethod
     def from_map(cls, gtm: GTM, X: Any, y: Any, sample_weight: Any = None, **settings: Any) -> Self:
@@ -120,9 +123,8 @@ class _Landscape(Estimator):
         prior = self.smoothing * np.average(targets, axis=0, weights=weights)
         self._keep((sums[:, 1:] + prior) / (sums[:, :1] + self.smoothing))
         scores = self._typicality(rows)
-        self.threshold_ = float(
-            np.quantile(scores, 1 - self.coverage, weights=weights, method="inverted_cdf")
-        )
+        usable = weights * np.isfinite(scores)
+        self.threshold_ = float(np.quantile(scores, 1 - self.coverage, weights=usable, method="inverted_cdf"))
         return self
 
     def _new_map(self) -> GTM:
@@ -133,15 +135,15 @@ class _Landscape(Estimator):
         return check_rows(self, X, reset=False)
 
     def _typicality(self, rows: Any) -> np.ndarray:
-        """Log density per known cell, in normalised units, so that incomplete rows can be compared."""
+        """The log density, with each missing cell scored as typical noise. An empty row gets the lowest."""
         mixture = self.map_._mixture()
+        noise = torch.distributions.Normal(0, mixture.scale * mixture.precision.rsqrt())
 
-        def per_cell(chunk: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-            known = (~chunk.isnan()).double()
-            scores = (mixture.log_prob(chunk) + known @ mixture.scale.log()) / known.sum(1)
-            return scores.nan_to_num(nan=torch.finfo(scores.dtype).min)
+        def score(chunk: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+            scores = mixture.log_prob(chunk) - chunk.isnan().double() @ noise.entropy()
+            return scores.masked_fill(chunk.isnan().all(1), -np.inf)
 
-        return self.map_._per_row(rows, per_cell, checked=True)
+        return self.map_._per_row(rows, score, checked=True)
 
     def _average(self, X: Any, values: np.ndarray) -> np.ndarray:
         """Each row's posterior mean of the nodes' ``values``."""
@@ -172,7 +174,7 @@ class GTMClassifier(ClassifierMixin, _Landscape):
     map_ : the fitted `GTM`.
     landscape_ : (K, classes), each node's class probabilities.
     occupancy_ : (K,), the training rows that each node explains.
-    threshold_ : the least log density per known cell, in normalised units, inside the applicability domain.
+    threshold_ : the least log density inside the applicability domain.
     """
 
     _LEARNT = (*_Landscape._LEARNT, "classes_")

@@ -112,7 +112,7 @@ class MapQueries(Estimator):
         points = self.model_.lattice if places is None else self._places(places)
         weights = mixture.weights if self.model_.standardize else mixture.weights * mixture.scale
         step = 1e-5 * self.model_.basis_width / max(self.model_.basis)
-        steps = step * torch.eye(points.shape[1]).to(points)
+        steps = step * points.new_ones(points.shape[1]).diag()
         slopes = torch.stack([self._features(points + h) - self._features(points - h) for h in steps], 1)
         jacobian = slopes / (2 * step) @ weights
         return _numpy(torch.linalg.det(jacobian @ jacobian.mT).clamp(min=0).sqrt())

@@ -28,7 +28,7 @@ def search_lattices(
         axes = len(updates.grid)
         candidates = [{"grid": [(nodes,) * axes], "basis": [(bases,) * axes]} for nodes, bases in _LADDER]
     if isinstance(cv, Integral):
-        if not 2 <= cv <= n_rows // 2:
+        if not 2 <= int(cv) <= n_rows // 2:
             raise InputError(
                 f"A search needs at least 2 folds of at least 2 rows; got {cv} for {n_rows} rows."
             )

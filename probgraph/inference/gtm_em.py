@@ -123,7 +123,8 @@ def fit_incremental(
     # An M-step costs about as much as an E-step over two thousand rows.
     n_batches = min(n_batches, max(len(source) // 4096, 1))
     batches = [
-        part.sort().values for part in torch.randperm(len(source), generator=generator).chunk(n_batches)
+        part.sort().values
+        for part in torch.randperm(len(source), generator=generator, device="cpu").chunk(n_batches)
     ]
     em = IncrementalEM(updates, start)
     best_state, best, mark, waited = start, -math.inf, -math.inf, 0

@@ -38,7 +38,7 @@ class RowSource:
         scale: Tensor | None = None,
         device: torch.device | None = None,
     ) -> None:
-        self.rows = rows.detach() if isinstance(rows, Tensor) else rows
+        self.rows: Any = rows.detach() if isinstance(rows, Tensor) else rows
         self.weights = weights
         self.center, self.scale = center, scale
         self.device = device or (rows.device if isinstance(rows, Tensor) else torch.device("cpu"))
@@ -85,11 +85,11 @@ class RowSource:
             return reduce(operator.add, map(summarize, self._blocks()))
         import dask
 
-        pieces = self.rows.rechunk((self._block_rows(), -1)).to_delayed().ravel()
-        task = dask.delayed(_Summarizer(summarize), traverse=False)
+        size = self._block_rows()
+        task = dask.delayed(_Summarizer(summarize, self.center, self.scale, self.device), traverse=False)
         parts = [
-            task(rows, block.weights, self.center, self.scale, self.device)
-            for rows, block in zip(pieces, self._blocks(), strict=True)
+            task(rows, None if self.weights is None else self.weights[place * size : (place + 1) * size])
+            for place, rows in enumerate(self.rows.rechunk((size, -1)).to_delayed().ravel())
         ]
         return reduce(operator.add, parts).compute()
 
@@ -111,11 +111,15 @@ class RowSource:
 class _Summarizer:
     """Runs on a Dask worker. As a plain object it is pickled whole, where Dask would take a partial apart."""
 
-    def __init__(self, summarize: Callable[[RowSource], Any]) -> None:
-        self.summarize = summarize
+    def __init__(
+        self, summarize: Callable[[RowSource], Any], center: Any, scale: Any, device: torch.device
+    ) -> None:
+        self.summarize, self.center, self.scale, self.device = summarize, center, scale, device
 
-    def __call__(self, rows: Any, weights: Any, center: Any, scale: Any, device: torch.device) -> Any:
-        return self.summarize(RowSource(rows, weights, center=center, scale=scale, device=device))
+    def __call__(self, rows: Any, weights: Any) -> Any:
+        return self.summarize(
+            RowSource(rows, weights, center=self.center, scale=self.scale, device=self.device)
+        )
 
 
 def is_dask(rows: Any) -> bool:

@@ -7,13 +7,13 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from probgraph.errors import InputError, check_choice
 from probgraph.models import gtm_maths, gtm_weights
 from probgraph.models.gtm_likelihood import IndependentRows, LatticeMixture, MixtureRows, normalize
-from probgraph.models.gtm_pca import principal_plane, sample_positions
+from probgraph.models.gtm_pca import principal_plane, sample_positions, settled_precision
 from probgraph.models.gtm_units import ColumnMoments
 from probgraph.models.gtm_weights import Regularization, SharedCovarianceNormal
 from probgraph.models.lattice import basis_matrix, check_lattice, lattice_points
@@ -74,14 +74,14 @@ class GTMModel(LocalModule):
         n_rows = len(rows) if rows is not None else self.n_rows if n_rows is None else n_rows
         return pyro.sample("rows", table(row, n_rows, row_weights), obs=rows)
 
-    def precision_prior(self) -> Distribution:
+    def precision_prior(self) -> TorchDistribution:
         return gtm_weights.precision_prior(self.regularization, self.weights_shape.numel(), self.center)
 
-    def weights_prior(self, precision: Tensor) -> Distribution:
+    def weights_prior(self, precision: Tensor) -> TorchDistribution:
         """A distribution with event shape `weights_shape`. Only ``regularization="1/beta"`` uses β."""
         return gtm_weights.weights_prior(self.regularization_at(precision), self.weights_shape)
 
-    def row_distribution(self, weights: Tensor, precision: Tensor) -> Distribution:
+    def row_distribution(self, weights: Tensor, precision: Tensor) -> TorchDistribution:
         """The distribution of one row, in the data's units, with event shape (D,)."""
         return LatticeMixture(weights, precision, self.basis_matrix, self.center, self.scale)
 
@@ -150,14 +150,14 @@ class GTMGuide(LocalModule):
         pyro.sample("precision", self.precision_factor())
         pyro.sample("weights", self.weights_factor())
 
-    def precision_factor(self) -> Distribution:
+    def precision_factor(self) -> TorchDistribution:
         if not hasattr(self, "anchor"):
             raise InputError("The guide has no parameters yet. Call guide.initialize(model, data) first.")
         if self.estimate == "point":
             return dist.Delta(self.log_precision.exp())
         return dist.Gamma(self.log_concentration.exp(), (self.log_concentration - self.log_precision).exp())
 
-    def weights_factor(self) -> Distribution:
+    def weights_factor(self) -> TorchDistribution:
         if self.estimate == "point":
             return dist.Delta(self._weights(), event_dim=2)
         return SharedCovarianceNormal(self._weights(), self._root())
@@ -179,7 +179,10 @@ class GTMGuide(LocalModule):
         sample = (rows[chosen] - model.center) / model.scale
         shares = None if row_weights is None else row_weights[chosen]
         self.to(model.lattice.device)
-        self.assign(model, *principal_plane(sample, shares, model.grid, model.basis_matrix))
+        weights, precision = principal_plane(sample, shares, model.grid, model.basis_matrix)
+        self.assign(
+            model, weights, settled_precision(sample, shares, model.basis_matrix @ weights, precision)
+        )
 
     def assign(
         self,
@@ -224,4 +227,6 @@ class GTMGuide(LocalModule):
 
     def _root(self) -> Tensor:
         mixing = self.root_change.tril(-1) / len(self.root_change) ** 0.5
-        return self.anchor_root @ (mixing + torch.eye(len(mixing)).to(mixing)) * self.root_change.diag().exp()
+        return (
+            self.anchor_root @ (mixing + mixing.new_ones(len(mixing)).diag()) * self.root_change.diag().exp()
+        )

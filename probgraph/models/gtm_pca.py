@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probgraph.models import gtm_maths
 from probgraph.models.lattice import Shape, lattice_points
 
 _SAMPLE_ROWS = 4096
@@ -14,8 +15,11 @@ _SMALLEST_VARIANCE = 1e-6
 def sample_positions(n_rows: int, n_columns: int, weights: Tensor | np.ndarray | None) -> np.ndarray:
     """The rows that the PCA reads: all of a small table, and always the same sample of a large one."""
     size = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // n_columns, 256))
-    pool = np.arange(n_rows) if weights is None else torch.as_tensor(weights).nonzero()[:, 0].cpu().numpy()
-    return pool if len(pool) <= size else np.sort(np.random.default_rng(0).choice(pool, size, replace=False))
+    weights = weights.numpy(force=True) if isinstance(weights, Tensor) else weights
+    pool, available = (
+        (n_rows, n_rows) if weights is None else (np.flatnonzero(weights), np.count_nonzero(weights))
+    )
+    return np.sort(np.random.default_rng(0).choice(pool, min(size, available), replace=False))
 
 
 def principal_plane(
@@ -32,13 +36,26 @@ def principal_plane(
 
     nodes = lattice_points(grid).to(rows)
     nodes = nodes / nodes.std(0, correction=0)
-    gram = basis_matrix.T @ basis_matrix + 1e-6 * torch.eye(basis_matrix.shape[1]).to(rows)
+    gram = basis_matrix.T @ basis_matrix + 1e-6 * rows.new_ones(basis_matrix.shape[1]).diag()
     weights = torch.linalg.solve(gram, basis_matrix.T @ (mean + nodes @ lattice_axes))
 
     # The noise covers the next component, and at least half the step between neighbouring centres.
     steps = 2 * nodes.amax(0) / (nodes.new_tensor(grid) - 1) * lattice_axes.norm(dim=1)
     variance = torch.maximum(axes[-1].square().sum(), (steps.max() / 2) ** 2)
     return weights.contiguous(), 1 / variance.clamp(min=_SMALLEST_VARIANCE)
+
+
+def settled_precision(rows: Tensor, row_weights: Tensor | None, centers: Tensor, precision: Tensor) -> Tensor:
+    """β after a few EM steps with the centres held. Adam moves β slowly, and a map collapses while it is low."""
+    rows, observed = gtm_maths.split_missing(rows)
+    row_weights = rows.new_ones(len(rows)) if row_weights is None else row_weights
+    closeness = gtm_maths.logits(rows, centers, 1.0, observed)
+    for _ in range(3):
+        errors = rows.square().sum(1) - 2 * (
+            gtm_maths.responsibilities(precision * closeness) * closeness
+        ).sum(1)
+        precision = 1 / (row_weights @ errors / (row_weights @ observed.sum(1))).clamp(min=_SMALLEST_VARIANCE)
+    return precision
 
 
 def _principal_axes(centered: Tensor, count: int) -> Tensor:
@@ -50,5 +67,5 @@ def _principal_axes(centered: Tensor, count: int) -> Tensor:
         axes = torch.linalg.eigh(centered @ centered.T).eigenvectors.T.flip(0)[:count] @ centered
     axes = torch.cat([axes, axes.new_zeros(count - len(axes), axes.shape[1])])
     # Fix each sign against an irregular vector, with which no symmetry of the data ties.
-    reference = 2 + torch.arange(axes.shape[1]).to(axes).sin()
+    reference = 2 + torch.arange(axes.shape[1], dtype=axes.dtype, device=axes.device).sin()
     return torch.where((axes @ reference)[:, None] < 0, -axes, axes)

@@ -64,7 +64,7 @@ def axis_spans(grid: Shape, basis: Shape, width: float) -> list[Tensor]:
 
 
 def _axis(size: int) -> Tensor:
-    return torch.linspace(-1, 1, size, dtype=torch.float64)
+    return torch.linspace(-1, 1, size, dtype=torch.float64, device="cpu")
 
 
 def _axis_gaussians(coordinate: Tensor, size: int, width: float) -> Tensor:

@@ -150,7 +150,7 @@ def _field(
 ) -> Axes:
     if gtm.lattice_.shape[1] == 1:
         ax.plot(gtm.lattice_[:, 0], values, color="0.6", linewidth=1)
-        ax.scatter(gtm.lattice_[:, 0], values, s=14, alpha=opacity, zorder=2)
+        ax.scatter(gtm.lattice_[:, 0], values, s=14, zorder=2).set(alpha=opacity)
         ax.set_ylabel(unit)
     else:
         alpha = None if opacity is None else _as_image(gtm, opacity)
@@ -177,16 +177,17 @@ def _scatter(ax: Axes, places: np.ndarray, labels: Any) -> Axes:
         places = np.column_stack([places, np.random.default_rng(0).random(len(places))])
         ax.set(yticks=[], ylabel="(spread at random)")
     style: dict[str, Any] = {"s": np.clip(12_000 / len(places), 1, 24), "linewidths": 0, "alpha": 0.85}
+    x, y = places.T
     if labels is None:
-        ax.scatter(*places.T, **style)
+        ax.scatter(x, y, **style)
     elif (numbers := as_measurements(labels)) is not None:
         colors = colormaps["viridis"].with_extremes(bad=_OTHER)
-        points = ax.scatter(*places.T, c=numbers, cmap=colors, plotnonfinite=True, **style)
+        points = ax.scatter(x, y, c=numbers, cmap=colors, plotnonfinite=True, **style)
         ax.figure.colorbar(points, ax=ax, shrink=0.85)
     else:
         column = pd.Series(np.asarray(labels, dtype=object))
         codes, classes = pd.factorize(column.fillna(""), sort=True)
-        ax.scatter(*places.T, c=_class_colors(ax, classes, np.bincount(codes))[codes], **style)
+        ax.scatter(x, y, c=_class_colors(ax, classes, np.bincount(codes))[codes], **style)
     return ax
 
 
