@@ -169,7 +169,7 @@ def test_any_model_reaches_its_conjugate_posterior_and_leaves_the_global_store_a
         pyro.param("loc", torch.tensor(7.0))
         result = fit(conjugate_model, param_guide, FEATURES, tol=0, max_iter=600, random_state=0)
         assert dict(pyro.get_param_store().items()) == {"loc": 7.0}
-    assert result.params["loc"].item() == pytest.approx(FEATURES.sum() / 5, abs=0.08)
+    assert result.params["loc"].item() == pytest.approx(FEATURES.sum().item() / 5, abs=0.08)
     assert result.params["scale"].item() == pytest.approx(5**-0.5, abs=0.08)
     evidence = stats.multivariate_normal(cov=np.eye(4) + 1).logpdf(FEATURES)
     assert result.history[-200:].mean() == pytest.approx(evidence, abs=0.2)
