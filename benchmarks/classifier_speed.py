@@ -7,7 +7,6 @@ import argparse
 import time
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
@@ -22,6 +21,8 @@ from probgraph.files.writing import write_json
 from probgraph.nn.batching import dense
 from probgraph.nn.recipe import resolve_recipe
 from probgraph.nn.training import Labeled, Trainer, build_network, without_denormals
+
+TURN = 160  # graphs
 
 
 def stock_epoch(stock, parts, forward, optimizer, loader, device):
@@ -53,25 +54,27 @@ def measure(path, device, rounds):
         for graph, target in zip(data.graphs, data.targets, strict=True)
     ]
     recipe = resolve_recipe(f"paper:{collection.name}", {})
-    loader = DataLoader(graphs, recipe.batch_size, shuffle=True)
+    order = np.random.default_rng(0).permutation(len(graphs))
     network = build_network("gtm", recipe, features[0].width, len(classes), seed=0).to(device)
     some = Labeled(data.graphs[::20], data.targets[::20])
     trainer = Trainer(network, replace(recipe, patience=3), data, some, seed=0)
 
     def phase(parts_of, forward_of, rate, own_data):
-        """Both networks start from the same weights, and take turns. A short pass warms each up."""
+        """Both networks start from the same weights, and take short turns, so that both meet the same load."""
         stock = StockNetwork(network).to(device)
         parameters = [parameter for part in parts_of(stock) for parameter in part.parameters()]
         optimizer = torch.optim.AdamW(parameters, rate, weight_decay=recipe.weight_decay)
         theirs = stock, parts_of(stock), forward_of(stock), optimizer
         ours = parts_of(network), forward_of(network), trainer.optimizer(parts_of(network), rate)
-        stock_epoch(*theirs, DataLoader(graphs[:64], recipe.batch_size), device)
-        trainer.epoch(*ours, Labeled(own_data.graphs[:64], own_data.targets))
-        times = [
-            (seconds(stock_epoch, *theirs, loader, device), seconds(trainer.epoch, *ours, own_data))
-            for _ in range(rounds)
-        ]
-        return dict(zip(("stock", "probgraph"), map(median, zip(*times, strict=True)), strict=True))
+
+        def turn(index):
+            loader = DataLoader([graphs[i] for i in index], recipe.batch_size, shuffle=True)
+            own = Labeled([own_data.graphs[i] for i in index], own_data.targets[index])
+            return seconds(stock_epoch, *theirs, loader, device), seconds(trainer.epoch, *ours, own)
+
+        turn(order[:64])
+        times = [turn(order[start : start + TURN]) for start in list(range(0, len(order), TURN)) * rounds]
+        return dict(zip(("stock", "probgraph"), (np.sum(times, axis=0) / rounds).tolist(), strict=True))
 
     result = {}
     result["pretraining"] = phase(
@@ -102,7 +105,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--device", type=torch.device, default="cpu", help="cuda times the GPU path, by wall clock"
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1, help="epochs to average")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
     torch.set_num_threads(1)

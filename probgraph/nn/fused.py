@@ -1,21 +1,21 @@
-"""The network's operations on nodes, each in plain torch and as a compiled CPU kernel with its gradient.
+"""The network's two heavy steps, each in plain torch and as one autograd node over compiled CPU kernels.
 
 The plain form is the definition, and runs on GPUs and in other precisions.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
-from torch.nn import BatchNorm1d
 from torch.nn import functional as F
 
 from probgraph.models import gtm_maths
 from probgraph.nn import kernels
-from probgraph.nn.batching import Graphs, Neighbors, Rows, SparseRows
+from probgraph.nn.batching import Graphs, Rows, SparseRows, dense
 
 # exp(-16) is below float32's resolution beside a peak of 1.
 NEGLIGIBLE_LOGIT = -16.0
@@ -29,98 +29,33 @@ def _array(x: Tensor) -> np.ndarray:
     return x.contiguous().numpy()
 
 
-def _run(kernel: Any, *arguments: Any) -> Any:
-    result = kernel(*[_array(item) if isinstance(item, Tensor) else item for item in arguments])
-    return tuple(map(torch.from_numpy, result)) if isinstance(result, tuple) else torch.from_numpy(result)
+def _matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    # torch's, since NumPy's would bring a second pool of threads to compete with it.
+    return torch.mm(torch.from_numpy(left), torch.from_numpy(right)).numpy()
 
 
-def _neighbor_sums(x: Tensor, neighbors: Neighbors) -> Tensor:
-    sources, targets = neighbors.edge_index
-    return torch.zeros_like(x).index_add(0, targets, x[sources])
+class Mask(NamedTuple):
+    """Dropout from one random byte a value, so its rate is rounded down to a multiple of 1/256."""
+
+    noise: Tensor
+    threshold: int
+
+    @classmethod
+    def draw(cls, x: Tensor, rate: float, generator: torch.Generator | None) -> "Mask | None":
+        if (threshold := int(rate * 256)) == 0:
+            return None
+        words = torch.empty(x.numel() // 8 + 1, dtype=torch.int64, device=x.device)
+        return cls(words.random_(-(2**63), None, generator=generator).view(torch.uint8), threshold)
+
+    @property
+    def scale(self) -> float:
+        return 256 / (256 - self.threshold)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return x * ((self.noise[: x.numel()].view(x.shape) >= self.threshold) * self.scale)
 
 
-def append_neighbor_sums(x: Tensor, graphs: Graphs) -> Tensor:
-    """Twice as wide: each node's row, then the sum of its neighbours' rows."""
-    if has_kernels(x):
-        return _Propagate.apply(x, graphs, kernels.append_neighbor_sums, kernels.add_neighbor_sums)
-    return torch.cat([x, _neighbor_sums(x, graphs.incoming)], dim=1)
-
-
-def add_neighbor_sums(pairs: Tensor, graphs: Graphs) -> Tensor:
-    """Half as wide: each node's first half plus its neighbours' second halves."""
-    if has_kernels(pairs):
-        return _Propagate.apply(pairs, graphs, kernels.add_neighbor_sums, kernels.append_neighbor_sums)
-    own, told = pairs.chunk(2, dim=1)
-    return own + _neighbor_sums(told, graphs.incoming)
-
-
-class _Propagate(Function):
-    """Each of the two is the other's transpose, along reversed edges."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, graphs: Graphs, kernel: Any, transpose: Any) -> Tensor:
-        ctx.reverse, ctx.transpose = graphs.outgoing or graphs.incoming, transpose
-        return _run(kernel, x, graphs.incoming.ptr, graphs.incoming.hops)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _run(ctx.transpose, grad, ctx.reverse.ptr, ctx.reverse.hops), None, None, None
-
-
-def product(rows: Rows, weight: Tensor) -> Tensor:
-    if isinstance(rows, Tensor):
-        return rows @ weight
-    return _SparseProduct.apply(rows.values, weight, rows.ptr, rows.columns)
-
-
-class _SparseProduct(Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, ptr: Tensor, columns: Tensor) -> Tensor:
-        ctx.save_for_backward(values, weight, ptr, columns)
-        return _run(kernels.sparse_product, ptr, columns, values, weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        values, weight, ptr, columns = ctx.saved_tensors
-        of_values = (
-            _run(kernels.sampled_product, ptr, columns, grad, weight) if ctx.needs_input_grad[0] else None
-        )
-        return (
-            of_values,
-            _run(kernels.transposed_product, ptr, columns, values, grad, len(weight)),
-            None,
-            None,
-        )
-
-
-def dropout(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
-    """Dropout from one random byte a value, so the rate is rounded down to a multiple of 1/256."""
-    threshold = int(rate * 256)
-    if threshold == 0:
-        return x
-    words = torch.empty(x.numel() // 8 + 1, dtype=torch.int64, device=x.device)
-    noise = words.random_(-(2**63), None, generator=generator).view(torch.uint8)[: x.numel()]
-    scale = 256 / (256 - threshold)
-    if has_kernels(x):
-        return _Mask.apply(x, noise, threshold, scale)
-    return x * (noise.view(x.shape) >= threshold) * scale
-
-
-class _Mask(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *mask: Any) -> Tensor:
-        ctx.mask = mask
-        return _run(kernels.mask, x, *mask)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _run(kernels.mask, grad, *ctx.mask), None, None, None
-
-
-class Norm(BatchNorm1d):
+class Norm(nn.BatchNorm1d):
     """Batch norm that takes batches of any size, and whose running moments are right from the first one."""
 
     batches_seen = 0
@@ -129,48 +64,23 @@ class Norm(BatchNorm1d):
         """The batch's weight in the running moments. At 0 it is normalised by those, not by its own."""
         if not self.training or n_rows < 2:
             return 0.0
-        self.batches_seen += 1
-        return max(1 / self.batches_seen, 0.1)
+        self.__dict__["batches_seen"] = seen = self.batches_seen + 1  # Module.__setattr__ is slow
+        return max(1 / seen, 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
         momentum, moments = self.next_momentum(len(x)), (self.running_mean, self.running_var)
         return F.batch_norm(x, *moments, self.weight, self.bias, momentum > 0, momentum, self.eps)
 
 
-def activate(z: Tensor, bias: Tensor, norm: Norm) -> Tensor:
-    """Batch norm of LeakyReLU(z + bias)."""
-    if has_kernels(z):
-        return _Activate.apply(z, bias, norm.weight, norm.bias, norm)
-    return norm(F.leaky_relu(z + bias))
-
-
-class _Activate(Function):
-    @staticmethod
-    def forward(ctx: Any, z: Tensor, bias: Tensor, scale: Tensor, shift: Tensor, norm: Any) -> Tensor:
-        rows, offset, n = _array(z), _array(bias), len(z)
-        mean, variance = _array(norm.running_mean), _array(norm.running_var)
-        if momentum := norm.next_momentum(n):
-            running_mean, running_variance = mean, variance
-            mean, variance = kernels.activation_moments(rows, offset)
-            running_mean += momentum * (mean - running_mean)
-            running_variance += momentum * (variance * (n / (n - 1)) - running_variance)
-        inverse_sd = 1 / np.sqrt(variance + norm.eps)
-        gain = _array(scale) * inverse_sd
-        ctx.save_for_backward(z, bias)
-        ctx.moments = mean.copy(), inverse_sd, gain, momentum > 0
-        return torch.from_numpy(kernels.activate(rows, offset, mean, gain, _array(shift)))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        of_z, of_parameters = _run(kernels.activate_backward, grad, *ctx.saved_tensors, *ctx.moments)
-        return of_z, *of_parameters.unbind(), None
+def neighbor_sums(x: Tensor, graphs: Graphs) -> Tensor:
+    sources, targets = graphs.incoming.edge_index
+    return torch.zeros_like(x).index_add(0, targets, x.index_select(0, sources))
 
 
 def pool(x: Tensor, ptr: Tensor) -> Tensor:
     """Each graph's mean, sum and maximum, side by side. An empty graph gets zeros."""
-    if has_kernels(x):
-        return _Pool.apply(x, ptr)
+    if has_kernels(x) and not x.requires_grad:
+        return torch.from_numpy(kernels.pool(_array(x), _array(ptr))[0])
     sizes = ptr.diff()
     index = torch.repeat_interleave(sizes, output_size=len(x))
     zeros = x.new_zeros(len(sizes), x.shape[1])
@@ -179,59 +89,127 @@ def pool(x: Tensor, ptr: Tensor) -> Tensor:
     return torch.cat([sums / sizes.clamp(min=1)[:, None], sums, maxima], dim=1)
 
 
-class _Pool(Function):
+class Output(NamedTuple):
+    nodes: Tensor
+    pooled: Any  # a tensor, where it was asked for
+
+
+class ConvBlock(nn.Module):
+    """Dropout, PyG's GraphConv, LeakyReLU and batch norm; then, if asked, `pool`.
+
+    Neighbours are summed before the product, with the root's and the neighbours' weights stacked, or with
+    ``project_first`` after it, with the two side by side. That suits wide input, and sparse input needs it.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, project_first: bool) -> None:
+        super().__init__()
+        self.project_first = project_first
+        shape = (in_channels, 2 * out_channels) if project_first else (2 * in_channels, out_channels)
+        bound = 1 / math.sqrt(in_channels)
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound))
+        self.norm = Norm(out_channels)
+
+    def forward(self, x: Rows, graphs: Graphs, mask: Mask | None = None, pooled: bool = False) -> Output:
+        weight, norm = self.weight, self.norm
+        if has_kernels(weight):
+            values, sparse = (x, None) if isinstance(x, Tensor) else (x.values, x)
+            call = _Call(self.project_first, norm, graphs, sparse, mask, pooled)
+            return Output(*_Convolve.apply(values, weight, self.bias, norm.weight, norm.bias, call))
+        x = mask.apply(dense(x)) if mask else dense(x)
+        if self.project_first:
+            own, told = (x @ weight).chunk(2, dim=1)
+            z = own + neighbor_sums(told, graphs)
+        else:
+            z = torch.cat([x, neighbor_sums(x, graphs)], dim=1) @ weight
+        nodes = norm(F.leaky_relu(z + self.bias))
+        return Output(nodes, pool(nodes, graphs.ptr) if pooled else None)
+
+
+class _Call(NamedTuple):
+    project_first: bool
+    norm: Any
+    graphs: Graphs
+    sparse: SparseRows | None
+    mask: Mask | None
+    pooled: bool
+
+
+class _Convolve(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ptr: Tensor) -> Tensor:
-        pooled, winners = _run(kernels.pool, x, ptr)
-        ctx.save_for_backward(ptr, winners)
-        return pooled
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        *tensors, call = arguments
+        x, weight, bias, scale, shift = map(_array, tensors)
+        mask = call.mask and (_array(call.mask.noise), call.mask.threshold, call.mask.scale)
+        pattern = call.sparse and (_array(call.sparse.ptr), _array(call.sparse.columns))
+        edges = _array(call.graphs.incoming.ptr), _array(call.graphs.incoming.hops)
+        if mask:
+            x = kernels.mask(x, *mask)
+        if call.project_first:
+            pairs = kernels.sparse_product(*pattern, x, weight) if pattern else _matmul(x, weight)
+            z = kernels.add_neighbor_sums(pairs, *edges)
+        else:
+            x = kernels.append_neighbor_sums(x, *edges)
+            z = _matmul(x, weight)
+        norm = call.norm
+        momentum = norm.next_momentum(len(z))
+        running = _array(norm.running_mean), _array(norm.running_var)
+        nodes, moments = kernels.activate(z, bias, scale, shift, *running, momentum, norm.eps)
+        pooled, winners = kernels.pool(nodes, _array(call.graphs.ptr)) if call.pooled else (None, None)
+        ctx.set_materialize_grads(False)
+        ctx.kept = call._replace(sparse=None), mask, pattern, x, weight, winners
+        ctx.activation = z, bias, moments, momentum > 0
+        return torch.from_numpy(nodes), None if pooled is None else torch.from_numpy(pooled)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _run(kernels.pool_backward, grad, *ctx.saved_tensors), None
+    def backward(ctx: Any, of_nodes: Tensor | None, of_pooled: Tensor | None) -> Any:
+        call, mask, pattern, x, weight, winners = ctx.kept
+        grad = None if of_nodes is None else _array(of_nodes)
+        if of_pooled is not None:
+            spread = kernels.pool_backward(_array(of_pooled), _array(call.graphs.ptr), winners)
+            grad = spread if grad is None else np.add(spread, grad, out=spread)
+        grad, of_parameters = kernels.activate_backward(grad, *ctx.activation)
+        # Along reversed edges, each of the two neighbour kernels is the other's transpose.
+        reverse = call.graphs.outgoing or call.graphs.incoming
+        edges = _array(reverse.ptr), _array(reverse.hops)
+        if call.project_first:
+            grad = kernels.append_neighbor_sums(grad, *edges)
+        of_weight = (
+            kernels.transposed_product(*pattern, x, grad, len(weight)) if pattern else _matmul(x.T, grad)
+        )
+        of_x = None
+        if ctx.needs_input_grad[0]:
+            grad = kernels.sampled_product(*pattern, grad, weight) if pattern else _matmul(grad, weight.T)
+            grad = grad if call.project_first else kernels.add_neighbor_sums(grad, *edges)
+            of_x = torch.from_numpy(kernels.mask(grad, *mask) if mask else grad)
+        return of_x, torch.from_numpy(of_weight), *map(torch.from_numpy, of_parameters), None
 
 
 def tanh(x: Tensor) -> Tensor:
-    return _Tanh.apply(x) if has_kernels(x) else x.tanh()
+    return torch.from_numpy(kernels.tanh(_array(x))) if has_kernels(x) and not x.requires_grad else x.tanh()
 
 
-class _Tanh(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        out = _run(kernels.tanh, x)
-        ctx.save_for_backward(out)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.ops.aten.tanh_backward(grad, *ctx.saved_tensors)
-
-
-def relative_responsibilities(x: Tensor, terms: gtm_maths.LogitTerms) -> Rows:
-    """A fixed map's responsibilities over each row's largest. On a CPU, the negligible ones are left out."""
+def lattice_activations(x: Tensor, terms: gtm_maths.LogitTerms) -> Rows:
+    """A fixed map's responsibilities for tanh(x), over each row's largest. A CPU leaves out the negligible."""
     slope, intercept = terms.slope, terms.intercepts.sum(1)
     if has_kernels(x):
-        values, ptr, columns = _PeakScaledSoftmax.apply(x, slope, intercept)
-        return SparseRows(ptr.diff(), columns, values, len(slope))
-    return gtm_maths.relative_responsibilities(F.linear(x, slope, intercept))
+        values, counts, columns = _Locate.apply(x, _array(slope), _array(intercept))
+        return SparseRows(counts, columns, values, len(slope))
+    return gtm_maths.relative_responsibilities(F.linear(x.tanh(), slope, intercept))
 
 
-class _PeakScaledSoftmax(Function):
+class _Locate(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-        logits = F.linear(x, weight, bias)
-        ptr, columns, gaps = _run(kernels.near_peaks, logits, logits.amax(dim=1), NEGLIGIBLE_LOGIT)
-        values = gaps.exp_()
-        ctx.save_for_backward(values, ptr, columns, weight)
-        ctx.mark_non_differentiable(ptr, columns)
+    def forward(ctx: Any, x: Tensor, slope: np.ndarray, intercept: np.ndarray) -> Any:
+        bounded = kernels.tanh(_array(x))
+        ptr, columns, values = kernels.near_peaks(_matmul(bounded, slope.T), intercept, NEGLIGIBLE_LOGIT)
+        np.exp(values, out=values)
         ctx.set_materialize_grads(False)
-        return values, ptr, columns
+        ctx.kept = ptr, columns, values, slope, bounded
+        return tuple(map(torch.from_numpy, (values, ptr[1:] - ptr[:-1], columns)))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-        values, ptr, columns, weight = ctx.saved_tensors
-        of_logits = _run(kernels.peak_scaling_backward, ptr, values, grad)
-        return _run(kernels.sparse_product, ptr, columns, of_logits, weight), None, None
+        return torch.from_numpy(kernels.locate_backward(_array(grad), *ctx.kept)), None, None

@@ -4,16 +4,27 @@ All arrays are C-contiguous. ``ptr`` marks where each row's entries (or each gra
 an edge is stored as a ``hop``: its source node's number less its target's.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
 import numpy as np
 from numba import njit
 
 Array = np.ndarray
 
-# Sums may be reordered, but infinities and NaNs keep their meaning.
-compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 LEAK = np.float32(0.01)
 ONE = np.float32(1)
 ZERO = np.float32(0)
+_LANES = 32
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    # Sums may be reordered, but infinities and NaNs keep their meaning.
+    kernel = njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")(function)
+    with suppress(RuntimeError):  # nowhere to write: compile in each process
+        kernel.enable_caching()
+    return kernel
 
 
 @compiled
@@ -94,46 +105,77 @@ def sampled_product(ptr: Array, columns: Array, left: Array, right: Array) -> Ar
 
 
 @compiled
-def near_peaks(logits: Array, peaks: Array, floor: float) -> tuple[Array, Array, Array]:
-    """Each row's entries less its peak, where that is above ``floor``."""
-    n, width = logits.shape
+def near_peaks(products: Array, intercept: Array, floor: float) -> tuple[Array, Array, Array]:
+    """The logits, products + intercept, less their row's peak, where that is above ``floor``."""
+    n, width = products.shape
     ptr = np.zeros(n + 1, np.int64)
-    columns = np.empty(n * width + 1, np.int32)
-    count = np.uint64(0)
+    columns, gaps = np.empty(4 * n + width, np.int32), np.empty(4 * n + width, np.float32)
+    # A row is folded into lanes. Their maxima vectorise, and most lanes then need no second look.
+    folded = np.full((-(-width // _LANES), _LANES), -np.inf, np.float32)
+    logits, lanes = folded.reshape(-1), np.empty(_LANES, np.float32)
+    count = 0
     for i in range(n):
-        least = peaks[i] + np.float32(floor)
+        if count + width > len(gaps):
+            columns, gaps = np.concatenate((columns, columns)), np.concatenate((gaps, gaps))
         for k in range(width):
-            columns[count] = k
-            count += np.uint64(not logits[i, k] < least)
+            logits[k] = products[i, k] + intercept[k]
+        for lane in range(_LANES):
+            lanes[lane] = folded[0, lane]
+        for fold in range(1, len(folded)):
+            for lane in range(_LANES):
+                lanes[lane] = max(lanes[lane], folded[fold, lane])
+        peak = lanes[0]
+        for lane in range(_LANES):
+            peak = max(peak, lanes[lane])
+        least = peak + np.float32(floor)
+        for lane in range(_LANES):
+            if not lanes[lane] < least:
+                for k in range(lane, width, _LANES):
+                    columns[count], gaps[count] = k, logits[k] - peak
+                    count += not logits[k] < least
         ptr[i + 1] = count
-    gaps = np.empty(count, np.float32)
-    for i in range(n):
-        for entry in range(ptr[i], ptr[i + 1]):
-            gaps[entry] = logits[i, columns[entry]] - peaks[i]
-    return ptr, columns[:count].copy(), gaps
+    return ptr, columns[:count].copy(), gaps[:count].copy()
 
 
 @compiled
-def peak_scaling_backward(ptr: Array, values: Array, grad: Array) -> Array:
-    out = values * grad
-    for i in range(len(ptr) - 1):
+def locate_backward(
+    grad: Array, ptr: Array, columns: Array, values: Array, slope: Array, bounded: Array
+) -> Array:
+    """From the gradient of exp(logit - peak) back through the logits and tanh."""
+    of_logits = np.empty_like(values)
+    for i in range(len(bounded)):
         total, peak = ZERO, ptr[i]
         for entry in range(ptr[i], ptr[i + 1]):
-            total += out[entry]
+            of_logits[entry] = values[entry] * grad[entry]
+            total += of_logits[entry]
             if values[entry] > values[peak]:
                 peak = entry
-        out[peak] -= total
+        of_logits[peak] -= total
+    out = sparse_product(ptr, columns, of_logits, slope)
+    for i in range(len(out)):
+        for j in range(out.shape[1]):
+            out[i, j] *= ONE - bounded[i, j] * bounded[i, j]
     return out
 
 
 @compiled
-def activation_moments(z: Array, bias: Array) -> tuple[Array, Array]:
-    """Mean and variance of each column of LeakyReLU(z + bias)."""
+def activate(
+    z: Array,
+    bias: Array,
+    scale: Array,
+    shift: Array,
+    means: Array,
+    variances: Array,
+    momentum: float,
+    eps: float,
+) -> tuple[Array, Array]:
+    """Batch norm of LeakyReLU(z + bias), which updates the running moments; and its (mean, 1/sd, scale/sd)."""
     n, width = z.shape
-    origin = np.maximum(z[0] + bias, LEAK * (z[0] + bias))
-    sums, squares = np.zeros(width), np.zeros(width)
-    block = np.empty((2, width), np.float32)
-    for start in range(0, n, 64):  # float32 within a block, float64 across them
+    sums, block = np.zeros((2, width)), np.empty((2, width), np.float32)
+    origin = np.empty(width, np.float32)
+    for j in range(width if momentum > 0 else 0):
+        origin[j] = max(z[0, j] + bias[j], LEAK * (z[0, j] + bias[j]))
+    for start in range(0, n if momentum > 0 else 0, 64):  # float32 within a block, float64 across them
         block[:] = 0
         for i in range(start, min(start + 64, n)):
             for j in range(width):
@@ -142,29 +184,32 @@ def activation_moments(z: Array, bias: Array) -> tuple[Array, Array]:
                 block[0, j] += value
                 block[1, j] += value * value
         for j in range(width):
-            sums[j] += block[0, j]
-            squares[j] += block[1, j]
-    variance = np.maximum(squares / n - (sums / n) ** 2, 0.0)
-    return (origin + sums / n).astype(np.float32), variance.astype(np.float32)
-
-
-@compiled
-def activate(z: Array, bias: Array, mean: Array, gain: Array, shift: Array) -> Array:
-    n, width = z.shape
+            sums[0, j] += block[0, j]
+            sums[1, j] += block[1, j]
+    moments = np.empty((3, width), np.float32)
+    for j in range(width):
+        mean, variance = means[j], variances[j]
+        if momentum > 0:
+            mean, variance = origin[j] + sums[0, j] / n, max(sums[1, j] / n - (sums[0, j] / n) ** 2, 0.0)
+            means[j] += momentum * (mean - means[j])
+            variances[j] += momentum * (variance * n / (n - 1) - variances[j])
+        inverse_sd = 1 / np.sqrt(variance + eps)
+        moments[0, j], moments[1, j], moments[2, j] = mean, inverse_sd, scale[j] * inverse_sd
     out = np.empty_like(z)
     for i in range(n):
         for j in range(width):
             value = z[i, j] + bias[j]
-            out[i, j] = ((value if value > 0 else LEAK * value) - mean[j]) * gain[j] + shift[j]
-    return out
+            out[i, j] = ((value if value > 0 else LEAK * value) - moments[0, j]) * moments[2, j] + shift[j]
+    return out, moments
 
 
 @compiled
 def activate_backward(
-    grad: Array, z: Array, bias: Array, mean: Array, inverse_sd: Array, gain: Array, batch_moments: bool
+    grad: Array, z: Array, bias: Array, moments: Array, batch_moments: bool
 ) -> tuple[Array, Array]:
     """The gradient of z, and those of (bias, scale, shift)."""
     n, width = z.shape
+    mean, inverse_sd, gain = moments[0], moments[1], moments[2]
     sums = np.zeros((3, width), np.float32)
     for i in range(n):
         for j in range(width):

@@ -1,7 +1,7 @@
 """The paper's network, and the comparators that differ from it in one part."""
 
 import math
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -10,52 +10,26 @@ from probgraph.models.gtm_maths import logit_terms
 from probgraph.nn import fused
 from probgraph.nn.aggregation import GTMAggregation
 from probgraph.nn.batching import Graphs, Rows, dense
+from probgraph.nn.fused import ConvBlock, Mask, Output
 from probgraph.nn.recipe import Recipe
 from probgraph.nn.som import SelfOrganizingMap
 
 N_LAYERS = 3
 
 
-def _uniform(fan_in: int, *shape: int) -> nn.Parameter:
-    bound = 1 / math.sqrt(fan_in)
-    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
-
-
-class ConvLayer(nn.Module):
-    """PyG's GraphConv, then LeakyReLU and batch norm.
-
-    Neighbours are summed before the product, with the root's and the neighbours' weights stacked, or with
-    ``project_first`` after it, with the two side by side. That suits wide or sparse input.
-    """
-
-    def __init__(self, in_channels: int, out_channels: int, project_first: bool) -> None:
-        super().__init__()
-        self.project_first = project_first
-        shape = (in_channels, 2 * out_channels) if project_first else (2 * in_channels, out_channels)
-        self.weight = _uniform(in_channels, *shape)
-        self.bias = _uniform(in_channels, out_channels)
-        self.norm = fused.Norm(out_channels)
-
-    def forward(self, x: Rows, graphs: Graphs) -> Tensor:
-        if self.project_first:
-            z = fused.add_neighbor_sums(fused.product(x, self.weight), graphs)
-        else:
-            z = fused.append_neighbor_sums(dense(x), graphs) @ self.weight
-        return fused.activate(z, self.bias, self.norm)
-
-
-class GINLayer(nn.Module):
+class GINBlock(nn.Module):
     """A two-layer perceptron of the sum of a node and its neighbours (Xu et al., with ε = 0)."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.inner, self.outer = nn.Linear(in_channels, out_channels), nn.Linear(out_channels, out_channels)
-        self.inner_norm, self.outer_norm = fused.Norm(out_channels), fused.Norm(out_channels)
+        self.perceptron = nn.Sequential()
+        for width in in_channels, out_channels:
+            self.perceptron.extend([nn.Linear(width, out_channels), nn.LeakyReLU(), fused.Norm(out_channels)])
 
-    def forward(self, x: Rows, graphs: Graphs) -> Tensor:
-        own, heard = fused.append_neighbor_sums(fused.product(x, self.inner.weight.T), graphs).chunk(2, dim=1)
-        hidden = fused.activate(own + heard, self.inner.bias, self.inner_norm)
-        return fused.activate(hidden @ self.outer.weight.T, self.outer.bias, self.outer_norm)
+    def forward(self, x: Rows, graphs: Graphs, mask: Mask | None = None, pooled: bool = False) -> Output:
+        x = mask.apply(dense(x)) if mask else dense(x)
+        nodes = self.perceptron(x + fused.neighbor_sums(x, graphs))
+        return Output(nodes, fused.pool(nodes, graphs.ptr) if pooled else None)
 
 
 class Head(nn.Module):
@@ -74,7 +48,8 @@ class Head(nn.Module):
         *hidden_layers, last = self.layers
         for layer in hidden_layers:
             x = nn.functional.leaky_relu(layer(x))
-        return last(fused.dropout(x, self.dropout * self.training, noise))
+        mask = Mask.draw(x, self.dropout * self.training, noise)
+        return last(mask.apply(x) if mask else x)
 
 
 class Network(nn.Module):
@@ -89,7 +64,7 @@ class Network(nn.Module):
         hidden, self.dropout = recipe.hidden, recipe.dropout
         self.widths = widths = [hidden * (layer + 1) for layer in range(N_LAYERS)]
         self.encoder = nn.ModuleList(
-            GINLayer(*pair) if model == "gin" else ConvLayer(*pair, project_first=layer == 0)
+            GINBlock(*pair) if model == "gin" else ConvBlock(*pair, project_first=layer == 0)
             for layer, pair in enumerate(pairwise([in_channels, *widths]))
         )
         # Made before the parts that differ, so that one seed pre-trains the comparators alike.
@@ -98,37 +73,36 @@ class Network(nn.Module):
             _make_map(model, recipe, width) for width in widths if model in ("gtm", "som")
         )
         inputs = [math.prod(recipe.grid)] * N_LAYERS if self.maps else widths
-        self.readouts = nn.ModuleList(ConvLayer(width, hidden, True) for width in inputs if model != "gin")
+        self.readouts = nn.ModuleList(ConvBlock(width, hidden, True) for width in inputs if model != "gin")
         pooled = N_LAYERS * hidden if self.readouts else sum(widths)
         self.head = Head(3 * (in_channels + pooled), 2 * hidden, n_classes, recipe.mlp_depth, recipe.dropout)
 
-    def embed(self, graphs: Graphs, noise: torch.Generator | None = None) -> list[Tensor]:
-        """The nodes' representations after each convolution."""
+    def embed(
+        self, graphs: Graphs, noise: torch.Generator | None = None, pooled: bool = False
+    ) -> list[Tensor]:
+        """The nodes' representations after each convolution, or each graph's pooled ones."""
         first, *rest = self.encoder
-        layers = [first(graphs.x, graphs)]
-        for layer in rest:
-            layers.append(layer(fused.dropout(layers[-1], self.dropout * layer.training, noise), graphs))
-        return layers
+        layers = [first(graphs.x, graphs, None, pooled)]
+        for block in rest:
+            x = layers[-1].nodes
+            layers.append(block(x, graphs, Mask.draw(x, self.dropout * block.training, noise), pooled))
+        return [layer.pooled if pooled else layer.nodes for layer in layers]
 
     def pretraining_logits(self, graphs: Graphs, noise: torch.Generator | None = None) -> Tensor:
         assert self.pretraining_head is not None
-        return self.pretraining_head([fused.pool(x, graphs.ptr) for x in self.embed(graphs, noise)], noise)
+        return self.pretraining_head(self.embed(graphs, noise, pooled=True), noise)
 
     def activations(self, graphs: Graphs, noise: torch.Generator | None = None) -> list[Rows]:
         """What each readout convolution takes: for a GTM, responsibilities divided by each node's largest."""
-        bounded = [fused.tanh(x) for x in self.embed(graphs, noise)]
-        if not self.maps:
-            return list(bounded)
-        return [_activate(lattice, x) for lattice, x in zip(self.maps, bounded, strict=True)]
+        layers = self.embed(graphs, noise)
+        return [_activate(lattice, x) for lattice, x in zip_longest(self.maps, layers)]
 
     def pooled(self, graphs: Graphs, noise: torch.Generator | None = None) -> list[Tensor]:
         """The parts of the paper's h_G."""
-        if self.readouts:
-            activations = graphs.activations or self.activations(graphs, noise)
-            layers = [readout(x, graphs) for readout, x in zip(self.readouts, activations, strict=True)]
-        else:
-            layers = self.embed(graphs, noise)
-        return [graphs.summary, *(fused.pool(x, graphs.ptr) for x in layers)]
+        if not self.readouts:
+            return [graphs.summary, *self.embed(graphs, noise, pooled=True)]
+        layers = zip(self.readouts, graphs.activations or self.activations(graphs, noise), strict=True)
+        return [graphs.summary, *(readout(x, graphs, None, True).pooled for readout, x in layers)]
 
     def forward(self, graphs: Graphs, noise: torch.Generator | None = None) -> Tensor:
         return self.head(self.pooled(graphs, noise), noise)
@@ -152,7 +126,7 @@ def _make_map(model: str, recipe: Recipe, width: int) -> nn.Module:
     )
 
 
-def _activate(lattice: nn.Module, x: Tensor) -> Rows:
+def _activate(lattice: nn.Module | None, x: Tensor) -> Rows:
     if isinstance(lattice, GTMAggregation):
-        return fused.relative_responsibilities(x, logit_terms(lattice.centers, lattice.precision))
-    return lattice(x)
+        return fused.lattice_activations(x, logit_terms(lattice.centers, lattice.precision))
+    return fused.tanh(x) if lattice is None else lattice(fused.tanh(x))

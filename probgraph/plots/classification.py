@@ -36,10 +36,8 @@ def learning_curves(histories: Sequence[list[dict[str, Any]]]) -> Figure:
         name, best = phase["name"], phase["best_epoch"]
         for curve, values in phase["curves"].items():
             side, _, measure = curve.partition("_")
-            if name in maps:
-                ax = axes[2, maps.index(name)]
-            else:
-                ax = axes[int(measure == "accuracy"), supervised.index(name)]
+            row, columns = (2, maps) if name in maps else (int(measure == "accuracy"), supervised)
+            ax = axes[row, columns.index(name)]
             color = _COLORS.get(side, _COLORS["training"])
             ax.plot(range(1, len(values) + 1), values, color=color, alpha=alpha, linewidth=0.9, label=side)
             if best and side != "training":

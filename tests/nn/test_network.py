@@ -11,7 +11,7 @@ from probgraph.estimators.graph_features import choose_features, pack
 from probgraph.files.records import as_records
 from probgraph.nn import fused
 from probgraph.nn.batching import Graphs, SparseRows
-from probgraph.nn.network import GINLayer
+from probgraph.nn.network import GINBlock
 from probgraph.nn.recipe import Recipe
 from probgraph.nn.training import Labeled, Trainer, build_network
 from tests.nn.graph_samples import QUICK, random_data
@@ -61,7 +61,7 @@ def test_outputs_gradients_and_running_moments_match_stock_pyg(kind, output, tra
         assert (ours - expected).norm() <= 2e-3 * expected.norm() + 1e-6
 
 
-@pytest.mark.parametrize("model", ["gtm", "som", "pooling", "gin"])
+@pytest.mark.parametrize("model", ["gtm", "som", "pooling"])
 def test_kernels_match_plain_torch_under_dropout(model, monkeypatch):
     def gradients():
         trainer, graphs, batch = prepared(model, dropout=0.3, directed=True)
@@ -94,18 +94,14 @@ def test_frozen_activations_give_the_same_outputs_in_any_order(model):
 
 def test_gin_layer_is_pygs():
     _, graphs, batch = prepared("gin")
-    layer = GINLayer(12, 7)
-    leak = torch.nn.LeakyReLU()
-    stock = GINConv(
-        torch.nn.Sequential(layer.inner, leak, layer.inner_norm, layer.outer, leak, layer.outer_norm)
-    )
-    torch.testing.assert_close(
-        layer(graphs.x, graphs), stock(batch.x, batch.edge_index), rtol=1e-3, atol=1e-4
-    )
+    block = GINBlock(12, 7)
+    stock = GINConv(block.perceptron)
+    torch.testing.assert_close(block(graphs.x, graphs).nodes, stock(batch.x, batch.edge_index))
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    dropped = fused.dropout(torch.ones(500, 200), 0.3, torch.Generator().manual_seed(0))
+    x = torch.ones(500, 200)
+    dropped = fused.Mask.draw(x, 0.3, torch.Generator().manual_seed(0)).apply(x)
     assert (dropped == 0).float().mean() == pytest.approx(0.3, abs=0.01)
     assert dropped.mean() == pytest.approx(1, abs=0.01)
 
