@@ -6,6 +6,7 @@ import sys
 import typer
 
 from probgraph.cli.classify import classify
+from probgraph.cli.communities import communities
 from probgraph.cli.compare import compare
 from probgraph.cli.diagnose import diagnose
 from probgraph.cli.map import map_table
@@ -14,7 +15,7 @@ from probgraph.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("map")(map_table)
-for command in (classify, compare, predict, diagnose):
+for command in (communities, classify, compare, predict, diagnose):
     app.command()(command)
 
 
