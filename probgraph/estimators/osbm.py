@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from probgraph.errors import InputError
 from probgraph.estimators.base import Estimator
-from probgraph.estimators.osbm_fitting import Fitted, build, check_settings, fit_settings
+from probgraph.estimators.osbm_fitting import Fitted, build, check_settings, fit_settings, new_encoder
 from probgraph.estimators.posterior import PosteriorMixin
 from probgraph.inference.osbm_links import LinkProbabilities
 from probgraph.models.osbm_data import GraphData, as_graph_data, rows_of_pairs
@@ -190,7 +190,11 @@ class OSBM(PosteriorMixin, Estimator):
         ]
         self.weights_ = fitted.model.layout.to_matrix(fitted.guide.weights_factor().mean).cpu().numpy()
         self.proportions_ = fitted.guide.proportions_factor().mean.cpu().numpy()
-        self.elbo_, self.history_, self.converged_ = fitted.elbo, np.array(fitted.history), fitted.converged
+        self.elbo_, self.history_, self.converged_ = (
+            fitted.history[-1],
+            np.array(fitted.history),
+            fitted.converged,
+        )
         self.start_, self.evidence_, self.pruned_ = fitted.start, fitted.evidence, fitted.pruned
         self._seed, self._random = seed, np.random.default_rng(seed)
 
@@ -207,7 +211,6 @@ class OSBM(PosteriorMixin, Estimator):
             "n_clusters": self.n_clusters_,
             "guide": dict(self.guide_.state_dict()),
             "fit": {
-                "elbo": self.elbo_,
                 "history": self.history_,
                 "converged": self.converged_,
                 "start": self.start_,
@@ -223,5 +226,8 @@ class OSBM(PosteriorMixin, Estimator):
         data = GraphData(**{**graph, "nodes": nodes}).to(device)
         model, guide = build(self, state["n_clusters"], data)
         guide.layout = model.layout
+        if any(name.startswith("encoder.") for name in state["guide"]):
+            with seeded(0, device):  # building it draws weights, which the saved ones replace
+                guide.encoder = new_encoder(model, data).eval()
         guide.load_state_dict(state["guide"])
         self._adopt(Fitted(model, guide.to(device), **state["fit"]), data, state["seed"])

@@ -1,6 +1,6 @@
 """From an estimator's settings to a fitted model and guide."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from probgraph.errors import InputError, check_choice
+from probgraph.inference.osbm_amortized import STEPS, train_encoder
 from probgraph.inference.osbm_search import Run, Search, begin
 from probgraph.inference.osbm_selection import select_clusters
 from probgraph.inference.osbm_starts import KINDS, Starts
@@ -17,25 +18,23 @@ from probgraph.inference.svi import maximize_elbo
 from probgraph.models.osbm import OSBMGuide, OSBMModel
 from probgraph.models.osbm_data import GraphData
 from probgraph.models.osbm_edges import check_pairwise_size
-from probgraph.models.osbm_memberships import BernoulliFactor
 from probgraph.progress import progress_bar
 
 if TYPE_CHECKING:
     from probgraph.estimators.osbm import OSBM
 
-_SOFT_START = 3.0  # logits; gradients cannot move a sure membership
+MAX_ENCODED_NODES = 200_000
 
 
 @dataclass
 class Fitted:
     model: OSBMModel
     guide: OSBMGuide
-    elbo: float
     history: list[float]
     converged: bool
     start: str
-    evidence: dict[int, float] = field(default_factory=dict)
-    pruned: dict[str, int] = field(default_factory=dict)
+    evidence: dict[int, float]
+    pruned: dict[str, int]
 
 
 def check_settings(osbm: "OSBM") -> None:
@@ -62,62 +61,79 @@ def build(osbm: "OSBM", n_clusters: int, data: GraphData) -> tuple[OSBMModel, OS
     return model, OSBMGuide(n_clusters, osbm.bound, osbm.estimate, n_candidates=osbm.n_candidates)
 
 
+def new_encoder(model: OSBMModel, data: GraphData) -> torch.nn.Module:
+    from probgraph.nn.membership_encoder import MembershipEncoder  # loads PyG
+
+    return MembershipEncoder(data, model.n_clusters, model.layout.assortative)
+
+
 def fit_settings(osbm: "OSBM", data: GraphData, seed: int) -> Fitted:
     """The caller seeds torch."""
-    if osbm.bound == "pairwise":
-        check_pairwise_size(data.n, "bound='pairwise'", "Use bound='pattern', which is linear in the edges.")
-    if not data.edges.shape[1]:
-        raise InputError("The graph has no edges between distinct nodes, so there is nothing to cluster.")
+    _check_graph(osbm, data)
     given = None if isinstance(osbm.init, str) else _given_start(osbm, data)
     is_auto = isinstance(osbm.n_clusters, str) and given is None
     size = (
-        min(osbm.max_clusters, data.n // 2)
+        given.shape[1]
+        if given is not None
+        else min(osbm.max_clusters, data.n // 2)
         if is_auto
         else osbm.n_clusters
-        if given is None
-        else given.shape[1]
     )
     problem = Problem.of(*build(osbm, int(size), data), data)
+    # An encoder of assortative clusters does better from scratch than from a free fit.
+    from_scratch = (
+        osbm.guide == "graph" and problem.layout.assortative and given is None and osbm.init == "all"
+    )
 
-    selection = None
+    run: Run | None = None
+    evidence: dict[int, float] = {}
+    pruned: dict[str, int] = {}
     with torch.no_grad(), progress_bar("Fitting", None, osbm.progress) as advance:
         search = Search(Starts(data, seed), osbm.max_iter, osbm.tol, advance)
         if given is not None:
             run = search.finish(begin(problem, "given", given))
         elif is_auto:
-            selection = select_clusters(search, problem, osbm.init, osbm.n_init, int(size))
-            run = selection.run
+            run, evidence, pruned = select_clusters(search, problem, osbm.init, osbm.n_init, int(size))
             problem = problem.with_clusters(run.updates.layout.n_clusters)
             if (problem.bound, problem.bayes) != ("pattern", True):
                 run = search.finish(begin(problem, run.kind, run.updates.factor.mean))
-        else:
+        elif not from_scratch:
             run = search.best(problem, osbm.init, osbm.n_init)
 
     model, guide = build(osbm, problem.layout.n_clusters, data)
-    run.updates.write_to(guide)
-    fitted = Fitted(model, guide, run.updates.elbo, run.updates.history, run.updates.converged, run.kind)
-    if osbm.method == "svi":
-        fitted = _by_gradients(osbm, fitted, run)
-    return (
-        fitted if selection is None else replace(fitted, evidence=selection.evidence, pruned=selection.pruned)
-    )
+    if osbm.guide == "graph" and model.n_clusters:
+        guide.encoder, steps = new_encoder(model, data), min(osbm.max_iter, STEPS)
+        with (
+            torch.enable_grad(),
+            progress_bar("Training the graph guide", steps - 1, osbm.progress) as advance,
+        ):
+            updates = train_encoder(
+                guide.encoder, problem, None if run is None else run.updates, steps, advance
+            )
+        updates.write_to(guide)
+        history, converged = updates.history, updates.converged
+    elif osbm.method == "svi":
+        assert run is not None
+        begin(problem, run.kind, run.logits.sigmoid()).updates.write_to(guide)
+        history, converged = maximize_elbo(
+            model, guide, data, max_iter=osbm.max_iter, tol=osbm.tol, progress=osbm.progress
+        )
+    else:
+        assert run is not None
+        run.updates.write_to(guide)
+        history, converged = run.updates.history, run.updates.converged
+    return Fitted(model, guide, history, converged, "random" if run is None else run.kind, evidence, pruned)
 
 
-def _by_gradients(osbm: "OSBM", fitted: Fitted, run: Run) -> Fitted:
-    """SVI from where the winning run began."""
-    problem = run.updates.problem
-    begin(problem, run.kind, run.logits.sigmoid()).updates.write_to(fitted.guide)
-    fitted.guide.set_memberships(BernoulliFactor(run.logits.clamp(-_SOFT_START, _SOFT_START)))
-    ascent = maximize_elbo(
-        fitted.model,
-        fitted.guide,
-        problem.data,
-        max_iter=osbm.max_iter,
-        tol=osbm.tol,
-        learning_rate=0.1,
-        progress=osbm.progress,
-    )
-    return replace(fitted, elbo=ascent.history[-1], history=ascent.history, converged=ascent.converged)
+def _check_graph(osbm: "OSBM", data: GraphData) -> None:
+    if osbm.bound == "pairwise":
+        check_pairwise_size(data.n, "bound='pairwise'", "Use bound='pattern', which is linear in the edges.")
+    if osbm.guide == "graph" and data.n > MAX_ENCODED_NODES:
+        raise InputError(
+            f"guide='graph' takes at most {MAX_ENCODED_NODES:,} nodes; this graph has {data.n:,}. Use guide='free'."
+        )
+    if not data.edges.shape[1]:
+        raise InputError("The graph has no edges between distinct nodes, so there is nothing to cluster.")
 
 
 def _is_count(value: Any) -> bool:

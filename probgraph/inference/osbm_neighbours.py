@@ -14,6 +14,14 @@ _BLOCKS = 8
 _BLOCK_ROWS = 2_048
 
 
+def csr_tensor(*parts: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A sparse matrix from its row starts, columns and values."""
+    starts, columns, values = parts
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
+
+
 class Partners(NamedTuple):
     """For each node of a block, some other nodes: a 0/1 CSR matrix with a column for every node."""
 
@@ -22,12 +30,7 @@ class Partners(NamedTuple):
     @classmethod
     def of(cls, part: sparse.csr_array, device: torch.device) -> "Partners":
         arrays = (part.indptr, part.indices, part.data.astype(float))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            matrix = torch.sparse_csr_tensor(
-                *map(torch.from_numpy, arrays), part.shape, check_invariants=False
-            )
-            return cls(matrix.to(device))
+        return cls(csr_tensor(*(torch.from_numpy(x).to(device) for x in arrays), shape=part.shape))
 
     def total(self, values: Tensor) -> Tensor:
         """Σ_j values[j] over each node's partners."""

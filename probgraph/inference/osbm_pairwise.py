@@ -29,6 +29,8 @@ class PairwiseUpdates(Updates):
         self.update_proportions()
         self.lambdas = logits.new_empty(self.data.n, self.data.n)
         self._update_xi()
+        self._update_weights()
+        self.elbo = self._update_xi() + self.membership_terms() + self.weight_terms()
 
     def try_sweep(self, step: float, cautious: bool) -> bool:
         trial = copy(self)

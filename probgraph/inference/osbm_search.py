@@ -82,8 +82,9 @@ class Search:
             level = [value >= max(merits) - _SAME * abs(value) for value in merits]
             if sum(level) >= agreeing:
                 break
-        if sum(level) > 1 or merit(leaders[-1]) < max(merits) - 0.01 * abs(max(merits)):
-            del leaders[1:]  # the runner-up is the same solution, or too far behind
+        is_behind = merit(leaders[-1]) < max(merits) - 0.01 * abs(max(merits))
+        if sum(level) > 1 or is_behind or self.starts.is_large:
+            del leaders[1:]  # the runner-up is the same solution, too far behind, or too costly
         return max(map(self.finish, leaders), key=merit)._replace(confirmed=sum(level) > 1)
 
     def heat(self, problem: Problem, start: Start, to_beat: float) -> Run:
@@ -109,12 +110,12 @@ class Search:
     def refill(self, run: Run) -> Run:
         """Seed spare clusters anew from the edges left unexplained, for as long as that helps.
 
-        Spare are the empty and the repeated ones or, if no second start confirms the fit, the least useful.
+        Spare are the empty and the repeated ones or, in a small graph's unconfirmed fit, the least useful.
         """
         for _ in range(5):
             memberships, problem = run.updates.factor.mean, run.updates.problem
             spare = [cluster for kind in spare_clusters(memberships) for cluster in kind]
-            if not spare and run.confirmed:
+            if not spare and (run.confirmed or self.starts.is_large):
                 break
             spare = spare or [least_useful(run)]
             seeded = memberships.cpu().numpy().copy()
@@ -154,5 +155,6 @@ class Search:
         if layout.n_clusters == 0:
             return self.finish(begin(problem, "none", np.zeros((problem.data.n, 0))))
         starts = self.starts.of_kind(kind, layout.n_clusters, layout.assortative, rounds)
-        agreeing = (3 if problem.data.n < 2_000 else 2) * rounds
+        # Two starts rarely agree by chance on thousands of nodes; a large graph's few starts all run.
+        agreeing = (3 if problem.data.n < 2_000 or self.starts.is_large else 2) * rounds
         return self.prefer_smaller_sides(self.refill(self.race(problem, starts, agreeing)))

@@ -17,7 +17,7 @@ from probgraph.models.osbm_data import GraphData
 
 KINDS = ("all", "hubs", "spectral", "nmf")
 _MEMBER_SHARE = 0.25
-_SAMPLED_ROWS = 50_000
+_LARGE = 50_000  # nodes
 
 
 class Start(NamedTuple):
@@ -33,11 +33,12 @@ class Starts:
 
     def __init__(self, data: GraphData, seed: int) -> None:
         self.adjacency, self.directed, self.n = data.to_scipy(), data.directed, data.n
+        self.is_large = data.n > _LARGE
         self.random = np.random.default_rng(seed)
         self._embeddings: dict[bool, tuple[np.ndarray, np.ndarray]] = {}
 
     def of_kind(self, kind: str, n_clusters: int, assortative: bool, rounds: int = 1) -> Iterator[Start]:
-        """The likeliest to win come first."""
+        """The likeliest to win come first. A large graph gets one start of each kind, without warm-up."""
         one_sided = assortative or not self.directed
         for turn in range(rounds):
             listed = [
@@ -49,6 +50,8 @@ class Starts:
                 Start("nmf", partial(self.nmf, n_clusters, raw=True, turn=turn + 1), True),
                 Start("hubs", partial(self.hubs, n_clusters, turn + 1)),
             ]
+            if kind == "all" and self.is_large:
+                listed = [start._replace(diagonal_first=False) for start in listed[:3]]
             wanted = [kind] if kind != "all" else ["spectral", "nmf", *["hubs"] * (not assortative)]
             yield from (start for start in listed if start.kind in wanted)
 
@@ -100,7 +103,7 @@ class Starts:
         return int(self.random.integers(2**31))
 
     def _sample(self, points: np.ndarray) -> np.ndarray:
-        return points if self.n <= _SAMPLED_ROWS else points[self.random.choice(self.n, _SAMPLED_ROWS)]
+        return points[self.random.choice(self.n, _LARGE)] if self.is_large else points
 
     def _points(self, rank: int, one_sided: bool, shrink: bool) -> np.ndarray:
         """Each node's place as a source and, unless ``one_sided``, as a target."""
@@ -126,7 +129,7 @@ class Starts:
                 matrix,
                 n_components=min(rank, self.n),
                 init="random" if turn else "nndsvd",
-                max_iter=40,
+                max_iter=20 if self.is_large else 40,
                 tol=1e-3,
                 random_state=self._seed(),
             )

@@ -74,6 +74,6 @@ def planted_weights(kind: str, n_clusters: int, strength: float = 4.0, bias: flo
     check_choice("kind", kind, ("assortative", "hubs", "cyclic"))
     weights = np.zeros((n_clusters + 1, n_clusters + 1))
     sources = np.arange(0, n_clusters, 2 if kind == "hubs" else 1)
-    weights[sources, (sources + (kind != "assortative")) % n_clusters] = strength
+    weights[sources, (sources + (kind != "assortative")) % max(n_clusters, 1)] = strength
     weights[-1, -1] = bias
     return weights

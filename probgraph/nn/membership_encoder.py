@@ -7,19 +7,8 @@ from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from probgraph.errors import InputError
 from probgraph.inference.osbm_neighbours import csr_tensor
 from probgraph.models.osbm_data import GraphData, both_ways
-
-MAX_ENCODED_NODES = 200_000
-
-
-def check_encoder_size(n_nodes: int) -> None:
-    if n_nodes > MAX_ENCODED_NODES:
-        raise InputError(
-            f"guide='graph' takes at most {MAX_ENCODED_NODES:,} nodes; this graph has {n_nodes:,}. "
-            "Use guide='free'."
-        )
 
 
 class MembershipEncoder(nn.Module):
@@ -40,7 +29,6 @@ class MembershipEncoder(nn.Module):
         dropout: float = 0.5,
     ) -> None:
         super().__init__()
-        check_encoder_size(data.n)
         links = both_ways(GraphData.from_rows(data.nodes, data.edges, False).edges)
         self.smooth = _FixedConv(*gcn_norm(links, num_nodes=data.n), data.n, data.n)
         self.assortative = assortative
