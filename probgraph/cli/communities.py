@@ -162,8 +162,9 @@ def _summarize(osbm: "OSBM", figures: dict[str, Any]) -> None:
             say("--structure full also looks for groups that link to other groups.")
         return
     if osbm.evidence_:
-        say(f"The evidence chose {count} cluster{'s' * (count > 1)}, of up to {max(osbm.evidence_)} tried.")
-        if count == osbm.max_clusters:
+        peak = max(osbm.evidence_, key=osbm.evidence_.__getitem__)
+        say(f"Clusters kept: {count}. The evidence peaks at {peak}, of up to {max(osbm.evidence_)} tried.")
+        if peak == osbm.max_clusters:
             say("That is the most that were allowed; --max-clusters raises the limit.")
     if any(osbm.pruned_.values()):
         say(f"Pruned clusters: {', '.join(f'{n} {cause}' for cause, n in osbm.pruned_.items() if n)}.")

@@ -228,6 +228,7 @@ class OSBM(PosteriorMixin, Estimator):
         guide.layout = model.layout
         if any(name.startswith("encoder.") for name in state["guide"]):
             with seeded(0, device):  # building it draws weights, which the saved ones replace
-                guide.encoder = new_encoder(model, data).eval()
+                own_signal = "encoder.own_output.weight" in state["guide"]
+                guide.encoder = new_encoder(data, model.n_clusters, own_signal).eval()
         guide.load_state_dict(state["guide"])
         self._adopt(Fitted(model, guide.to(device), **state["fit"]), data, state["seed"])

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 
 from probgraph.errors import InputError, check_choice
-from probgraph.inference.osbm_amortized import STEPS, train_encoder
-from probgraph.inference.osbm_search import Run, Search, begin
+from probgraph.inference.osbm_amortized import STEPS, fit_globals, train_encoder
+from probgraph.inference.osbm_search import Run, Search, begin, spare_clusters
 from probgraph.inference.osbm_selection import select_clusters
 from probgraph.inference.osbm_starts import KINDS, Starts
 from probgraph.inference.osbm_updates import Problem
@@ -22,6 +22,7 @@ from probgraph.progress import progress_bar
 
 if TYPE_CHECKING:
     from probgraph.estimators.osbm import OSBM
+    from probgraph.nn.membership_encoder import MembershipEncoder
 
 MAX_ENCODED_NODES = 200_000
 
@@ -61,68 +62,90 @@ def build(osbm: "OSBM", n_clusters: int, data: GraphData) -> tuple[OSBMModel, OS
     return model, OSBMGuide(n_clusters, osbm.bound, osbm.estimate, n_candidates=osbm.n_candidates)
 
 
-def new_encoder(model: OSBMModel, data: GraphData) -> torch.nn.Module:
+def new_encoder(data: GraphData, n_clusters: int, own_signal: bool) -> "MembershipEncoder":
     from probgraph.nn.membership_encoder import MembershipEncoder  # loads PyG
 
-    return MembershipEncoder(data, model.n_clusters, model.layout.assortative)
+    return MembershipEncoder(data, n_clusters, own_signal)
 
 
 def fit_settings(osbm: "OSBM", data: GraphData, seed: int) -> Fitted:
     """The caller seeds torch."""
     _check_graph(osbm, data)
-    given = None if isinstance(osbm.init, str) else _given_start(osbm, data)
-    is_auto = isinstance(osbm.n_clusters, str) and given is None
-    size = (
-        given.shape[1]
-        if given is not None
-        else min(osbm.max_clusters, data.n // 2)
-        if is_auto
-        else osbm.n_clusters
-    )
-    problem = Problem.of(*build(osbm, int(size), data), data)
-    # An encoder of assortative clusters does better from scratch than from a free fit.
-    from_scratch = (
-        osbm.guide == "graph" and problem.layout.assortative and given is None and osbm.init == "all"
-    )
-
-    run: Run | None = None
-    evidence: dict[int, float] = {}
-    pruned: dict[str, int] = {}
     with torch.no_grad(), progress_bar("Fitting", None, osbm.progress) as advance:
-        search = Search(Starts(data, seed), osbm.max_iter, osbm.tol, advance)
-        if given is not None:
-            run = search.finish(begin(problem, "given", given))
-        elif is_auto:
-            run, evidence, pruned = select_clusters(search, problem, osbm.init, osbm.n_init, int(size))
-            problem = problem.with_clusters(run.updates.layout.n_clusters)
-            if (problem.bound, problem.bayes) != ("pattern", True):
-                run = search.finish(begin(problem, run.kind, run.updates.factor.mean))
-        elif not from_scratch:
-            run = search.best(problem, osbm.init, osbm.n_init)
-
+        problem, run, evidence, pruned = _search(
+            osbm, data, Search(Starts(data, seed), osbm.max_iter, osbm.tol, advance)
+        )
+    if osbm.guide == "graph" and problem.layout.n_clusters:
+        return _fit_encoder(osbm, problem, run, evidence, pruned)
+    assert run is not None
     model, guide = build(osbm, problem.layout.n_clusters, data)
-    if osbm.guide == "graph" and model.n_clusters:
-        guide.encoder, steps = new_encoder(model, data), min(osbm.max_iter, STEPS)
-        with (
-            torch.enable_grad(),
-            progress_bar("Training the graph guide", steps - 1, osbm.progress) as advance,
-        ):
-            updates = train_encoder(
-                guide.encoder, problem, None if run is None else run.updates, steps, advance
-            )
-        updates.write_to(guide)
-        history, converged = updates.history, updates.converged
-    elif osbm.method == "svi":
-        assert run is not None
+    if osbm.method == "svi":
         begin(problem, run.kind, run.logits.sigmoid()).updates.write_to(guide)
         history, converged = maximize_elbo(
             model, guide, data, max_iter=osbm.max_iter, tol=osbm.tol, progress=osbm.progress
         )
     else:
-        assert run is not None
         run.updates.write_to(guide)
         history, converged = run.updates.history, run.updates.converged
-    return Fitted(model, guide, history, converged, "random" if run is None else run.kind, evidence, pruned)
+    return Fitted(model, guide, history, converged, run.kind, evidence, pruned)
+
+
+def _search(osbm: "OSBM", data: GraphData, search: Search) -> tuple[Problem, Run | None, dict, dict]:
+    """The closed-form fit, and what "auto" found. No run means that an encoder is to start from scratch."""
+    if not isinstance(osbm.init, str):
+        given = _given_start(osbm, data)
+        problem = Problem.of(*build(osbm, given.shape[1], data), data)
+        return problem, search.finish(begin(problem, "given", given)), {}, {}
+    is_auto = osbm.n_clusters == "auto"
+    size = min(osbm.max_clusters, data.n // 2) if is_auto else int(osbm.n_clusters)
+    problem = Problem.of(*build(osbm, size, data), data)
+    run, evidence, pruned = (
+        select_clusters(search, problem, osbm.init, osbm.n_init, size) if is_auto else (None, {}, {})
+    )
+    if run is not None:
+        problem = problem.with_clusters(run.updates.layout.n_clusters)
+    if (
+        osbm.guide == "graph"
+        and osbm.init == "all"
+        and problem.layout.assortative
+        and problem.layout.n_clusters
+    ):
+        # Where starts disagree, as on social graphs, an encoder does better than any of them.
+        run = search.agreed(problem, run)
+    elif run is None:
+        run = search.best(problem, osbm.init, osbm.n_init)
+    elif (problem.bound, problem.bayes) != ("pattern", True):
+        run = search.finish(begin(problem, run.kind, run.updates.factor.mean))
+    return problem, run, evidence, pruned
+
+
+def _fit_encoder(osbm: "OSBM", problem: Problem, run: Run | None, evidence: dict, pruned: dict) -> Fitted:
+    size, steps = problem.layout.n_clusters, min(osbm.max_iter, STEPS)
+    encoder = new_encoder(problem.data, size, own_signal=run is not None)
+    with torch.enable_grad(), progress_bar("Training the graph guide", steps - 1, osbm.progress) as advance:
+        history = train_encoder(encoder, problem, None if run is None else run.updates, steps - 1, advance)
+    if evidence:
+        empty, duplicate = spare_clusters(encoder().sigmoid())
+        kept = [q for q in range(size) if q not in empty + duplicate]
+        pruned = {
+            **pruned,
+            "empty": pruned["empty"] + len(empty),
+            "duplicate": pruned["duplicate"] + len(duplicate),
+        }
+        encoder.keep_clusters(kept)
+        problem = problem.with_clusters(len(kept))
+    model, guide = build(osbm, problem.layout.n_clusters, problem.data)
+    guide.encoder, updates = encoder, fit_globals(encoder, problem)
+    updates.write_to(guide)
+    return Fitted(
+        model,
+        guide,
+        [*history, updates.elbo],
+        steps == STEPS,
+        "random" if run is None else run.kind,
+        evidence,
+        pruned,
+    )
 
 
 def _check_graph(osbm: "OSBM", data: GraphData) -> None:

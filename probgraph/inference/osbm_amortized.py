@@ -19,7 +19,7 @@ STEPS = 200
 _IMITATION_STEPS = 40
 _RATE, _WEIGHTS_RATE, _DECAY = 3e-3, 2e-2, 3e-2
 _TEMPERATURE = 0.7
-_FIRST_LOGIT, _FIRST_WEIGHT = -2.0, 3.0
+_FIRST_WEIGHT = 3.0
 _SCORED_PAIRS = 1 << 20
 
 
@@ -57,12 +57,11 @@ class RelaxedELBO:
 
 def train_encoder(
     encoder: nn.Module, problem: Problem, start: Updates | None, steps: int, advance: Callable[[], None]
-) -> Updates:
-    """Train by Adam, then fit the global factors in closed form. The history's last entry is the exact ELBO.
+) -> list[float]:
+    """Train by Adam, and return the estimate of the ELBO at each step.
 
-    With a ``start`` the encoder first learns to imitate it. Without one, it begins from few members and strong
-    ties, and clusters that the graph does not call for stay empty. Either way the ties are held while the
-    encoder trains: left free they weaken, and clusters turn into many faint features.
+    With a ``start`` the encoder first learns to imitate it. Without one, W is diagonal with strong ties.
+    Either way only the bias of W̃ moves: ties that are left free weaken, and clusters turn into faint features.
     """
     data, layout = problem.data, problem.layout
     matrices = [parameter for parameter in encoder.parameters() if parameter.dim() > 1]
@@ -71,14 +70,13 @@ def train_encoder(
     if start is None:
         ties = torch.full((layout.n_clusters,), _FIRST_WEIGHT, device=data.device)
         bias = nn.Parameter(ties.new_tensor([log(data.edges.shape[1] / data.n_pairs) - 2]))
-        nn.init.constant_(encoder.get_parameter("output.bias"), _FIRST_LOGIT)
     else:
         ties, bias = start.mean[:-1].float(), nn.Parameter(start.mean[-1:].float())
         _imitate(encoder, start.factor.mean.float(), data)
     groups = [{"params": matrices, "weight_decay": _DECAY}, {"params": biases}]
     optimizer = torch.optim.Adam([*groups, {"params": [bias], "lr": _WEIGHTS_RATE}], lr=_RATE)
     objective, history = RelaxedELBO(problem), []
-    for _ in range(steps - 1):
+    for _ in range(steps):
         optimizer.zero_grad()
         elbo = objective(encoder(data), torch.cat([ties, bias]))
         (-elbo / data.edges.shape[1]).backward()
@@ -87,12 +85,14 @@ def train_encoder(
         advance()
     optimizer.zero_grad()
     encoder.eval()
-    with torch.no_grad():
-        updates = (PatternUpdates if problem.bound == "pattern" else PairwiseUpdates)(
-            problem, encoder(data).double()
-        )
-    updates.history, updates.converged = [*history, updates.elbo], steps >= STEPS
-    return updates
+    return history
+
+
+@torch.no_grad()
+def fit_globals(encoder: nn.Module, problem: Problem) -> Updates:
+    """The factors of W̃ and α, and the exact ELBO, at the encoder's memberships."""
+    updates = PatternUpdates if problem.bound == "pattern" else PairwiseUpdates
+    return updates(problem, encoder(problem.data).double())
 
 
 def _imitate(encoder: nn.Module, memberships: Tensor, data: object) -> None:

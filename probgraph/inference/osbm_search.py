@@ -158,3 +158,11 @@ class Search:
         # Two starts rarely agree by chance on thousands of nodes; a large graph's few starts all run.
         agreeing = (3 if problem.data.n < 2_000 or self.starts.is_large else 2) * rounds
         return self.prefer_smaller_sides(self.refill(self.race(problem, starts, agreeing)))
+
+    def agreed(self, problem: Problem, known: Run | None) -> Run | None:
+        """The best optimum if two starts find it, of which a ``known`` run may be one."""
+        starts = list(self.starts.of_kind("all", problem.layout.n_clusters, problem.layout.assortative))[:4]
+        if known is not None:
+            starts.insert(0, Start(known.kind, partial(np.asarray, known.updates.factor.mean.cpu())))
+        run = replace(self, max_iter=_WARM_UP).race(replace(problem, bound="pattern"), starts, agreeing=2)
+        return self.finish(run) if run.confirmed else None

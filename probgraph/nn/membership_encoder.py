@@ -10,12 +10,14 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from probgraph.inference.osbm_neighbours import csr_tensor
 from probgraph.models.osbm_data import GraphData, both_ways
 
+_FIRST_LOGIT = -2.0  # few members at first, so that clusters which the graph does not call for stay empty
+
 
 class MembershipEncoder(nn.Module):
     """Two graph convolutions from each node's adjacency row, and its features, to Q logits.
 
-    The encoder holds the graph that it was built on. Convolutions make linked nodes alike, so where clusters
-    link to other clusters (``assortative=False``) each layer also passes a node's own signal on.
+    The encoder holds the graph that it was built on. Convolutions make linked nodes alike, which suits social
+    circles. With ``own_signal`` each layer also passes a node's own input on, so that it can output anything.
     """
 
     features: Tensor | None
@@ -24,14 +26,14 @@ class MembershipEncoder(nn.Module):
         self,
         data: GraphData,
         n_clusters: int,
-        assortative: bool = True,
+        own_signal: bool = False,
         hidden: int = 128,
         dropout: float = 0.5,
     ) -> None:
         super().__init__()
         links = both_ways(GraphData.from_rows(data.nodes, data.edges, False).edges)
-        self.smooth = _FixedConv(*gcn_norm(links, num_nodes=data.n), data.n, data.n)
-        self.assortative = assortative
+        looped, weights = gcn_norm(links, num_nodes=data.n)
+        self.smooth = _FixedConv(looped, weights, data.n, data.n)
         # A directed graph's row lists a node's targets, then its sources.
         shift = torch.tensor([[0], [data.n]], device=data.device)
         rows = torch.cat([data.edges, data.edges.flip(0) + shift], dim=1) if data.directed else links
@@ -44,7 +46,8 @@ class MembershipEncoder(nn.Module):
         norm = nn.BatchNorm1d(hidden, affine=False, track_running_stats=False)
         self.between = nn.Sequential(nn.ReLU(), norm, nn.Dropout(dropout))
         self.output = _linear(hidden, n_clusters)
-        self.own_output = None if assortative else _linear(hidden, n_clusters)
+        self.own_output = _linear(hidden, n_clusters) if own_signal else None
+        nn.init.constant_(self.output.bias, _FIRST_LOGIT)
         self.to(data.device)
 
     def forward(self, data: Any = None) -> Tensor:
@@ -52,9 +55,17 @@ class MembershipEncoder(nn.Module):
         if self.from_features is not None:
             inputs = inputs + self.from_features(self.features)
         smoothed = self.smooth(inputs) + self.bias
-        hidden = self.between(smoothed if self.assortative else smoothed + inputs)
+        hidden = self.between(smoothed if self.own_output is None else smoothed + inputs)
         logits = self.smooth(self.output(hidden))
         return logits if self.own_output is None else logits + self.own_output(hidden)
+
+    def keep_clusters(self, clusters: list[int]) -> None:
+        """Drop the other outputs."""
+        for layer in filter(None, (self.output, self.own_output)):
+            layer.weight, layer.bias = (
+                nn.Parameter(x.detach()[clusters]) for x in (layer.weight, layer.bias)
+            )
+            layer.out_features = len(clusters)
 
 
 class _FixedConv(MessagePassing):

@@ -160,7 +160,7 @@ def plot_evidence(osbm: Any, ax: Axes | None = None) -> Axes:
     ax = axes_or_new(ax, (6.4, 4.2))
     sizes, values = np.array(list(osbm.evidence_)), np.array(list(osbm.evidence_.values()))
     ax.plot(sizes, values - values.max(initial=-np.inf), marker="o")
-    ax.axvline(osbm.n_clusters_, color="0.4", linestyle="--", label=f"chosen: {osbm.n_clusters_}")
+    ax.axvline(osbm.n_clusters_, color="0.4", linestyle="--", label=f"kept: {osbm.n_clusters_}")
     ax.set_yscale("symlog", linthresh=10)
     ax.set_ylim(top=2)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
