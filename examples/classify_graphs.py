@@ -31,7 +31,10 @@ settings = {
     "hidden": 8,
     "grid": (5, 6),
     "basis": (3, 3),
-    "epochs": 12,
+    "epochs": 10,
+    "batch_size": 8,
+    "dropout": 0.1,
+    "validation_fraction": 0.25,
     "pretrain_rate": 0.01,
     "readout_rate": 0.01,
 }

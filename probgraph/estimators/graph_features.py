@@ -80,11 +80,10 @@ def choose_features(
 
 
 def _usable_attributes(graphs: Sequence[GraphRecord], notes: list[str]) -> list[Any]:
-    names = sorted({name for graph in graphs for name in graph.attributes}, key=str)
-    if all(graph.from_pyg for graph in graphs):
-        return ["x"] if "x" in names else []
+    if all(graph.default_features is not None for graph in graphs):
+        return sorted({name for graph in graphs for name in graph.default_features or ()})
     usable = []
-    for name in names:
+    for name in sorted({name for graph in graphs for name in graph.attributes}, key=str):
         columns = [graph.attributes.get(name) for graph in graphs]
         if any(column is None for column in columns):
             notes.append(f"Ignored node attribute {name!r}: not every node has it as text or numbers.")

@@ -67,10 +67,11 @@ def cross_validate(
     records, labels = labeled_records(graphs, y)
     if ids is not None and len(ids) != len(records):
         raise InputError(f"Got {len(ids):,} ids for {len(records):,} graphs.")
+    given = None
     if isinstance(splits, str | os.PathLike):
         given = read_splits(splits, len(records))
-    else:
-        given = None if splits is None else parse_splits(splits, len(records))
+    elif splits is not None:
+        given = parse_splits(splits, len(records))
     seed = resolve_seed(0 if classifier.random_state is None else classifier.random_state)
     planned = plan_folds(labels, folds, repeats, given, seed)
     report = report or (lambda line: None)
@@ -90,7 +91,7 @@ def cross_validate(
             None if ids is None else list(map(str, ids)),
         )
         if scheduler and waiting:
-            outcomes = workers.on_dask(job, waiting, scheduler)
+            outcomes = workers.on_dask(job, waiting, scheduler, report)
         else:
             outcomes = (
                 workers.in_processes(job, waiting, jobs)

@@ -162,6 +162,8 @@ def open_run(out: str | os.PathLike[str] | None, plan: dict[str, Any], overwrite
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file; give a folder for the results.")
     is_run = (path / PLAN_FILE).exists()
+    if not is_run and (path / "result.json").exists():
+        raise InputError(f"{path} holds the results of another command. Give another --out.")
     if not (is_run or overwrite) and any(not file.name.startswith(".") for file in path.glob("*")):
         raise InputError(
             f"{path} is not empty, and holds no run to resume. Give another --out, or --overwrite."

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
@@ -87,7 +87,7 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def on_dask(job: Job, folds: list[Fold], scheduler: str) -> Outcomes:
+def on_dask(job: Job, folds: list[Fold], scheduler: str, report: Callable[[str], None]) -> Outcomes:
     try:
         import dask
         from distributed import Client, as_completed
@@ -98,6 +98,8 @@ def on_dask(job: Job, folds: list[Fold], scheduler: str) -> Outcomes:
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {scheduler}: {error}") from None
     with client:
+        count = len(client.nthreads())
+        report(f"Dask workers: {count}." if count else "The scheduler has no workers yet. Waiting for some.")
         # The data is a task, not scattered: the scheduler can then hand it out again when its holder dies.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")

@@ -215,7 +215,9 @@ def _read_tu(folder: Path, name: str, directed: bool) -> Collection:
         columns["attributes"] = measures
     pieces = {key: np.split(values[order], sizes.cumsum()[:-1]) for key, values in columns.items()}
     graphs = [
-        GraphRecord(int(sizes[g]), own_arcs[g].T, {key: parts[g] for key, parts in pieces.items()})
+        GraphRecord(
+            int(sizes[g]), own_arcs[g].T, {key: parts[g] for key, parts in pieces.items()}, tuple(pieces)
+        )
         for g in range(n_graphs)
     ]
     unused = ("edge_labels", "edge_attributes", "graph_attributes")

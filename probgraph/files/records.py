@@ -19,7 +19,8 @@ class GraphRecord:
     """(2, arcs): sources and targets, numbered from 0. An undirected edge is two arcs."""
     attributes: dict[Any, np.ndarray | None]
     """One row a node; None for an attribute that some nodes lack, or that is neither text nor numbers."""
-    from_pyg: bool = False
+    default_features: tuple[str, ...] | None = None
+    """The attributes that are features by the source's convention, where it has one."""
     label: Any = None
     """A PyG graph's own ``y``."""
 
@@ -70,7 +71,8 @@ def _from_pyg(data: Any, position: int) -> GraphRecord:
     if data.x is not None and "x" not in attributes:
         raise InputError(f"Graph {position}: x must have a row for each of its {n_nodes} nodes.")
     label = data.y.tolist() if hasattr(data.y, "tolist") else data.y
-    return GraphRecord(n_nodes, arcs.astype(np.int64).reshape(2, -1), attributes, from_pyg=True, label=label)
+    features = ("x",) if "x" in attributes else ()
+    return GraphRecord(n_nodes, arcs.astype(np.int64).reshape(2, -1), attributes, features, label)
 
 
 def _length(value: Any) -> int | None:

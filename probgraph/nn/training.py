@@ -18,6 +18,7 @@ from probgraph.nn.aggregation import GTMAggregation
 from probgraph.nn.batching import Graphs, runs_of_nodes, shuffled_batches, with_activations
 from probgraph.nn.network import Network
 from probgraph.nn.recipe import Recipe
+from probgraph.nn.som import SelfOrganizingMap
 from probgraph.progress import progress_bar
 from probgraph.runtime import seeded
 
@@ -168,7 +169,7 @@ class Trainer:
                     break
         if rival is not None and rival.rank(monitor) >= best.rank(monitor):
             best, best_weights, phase.best_epoch = rival, start, 0
-        self.network.load_state_dict(best_weights)
+        self.network.load_state_dict(best_weights, assign=True)  # and no longer views of one vector
         self._finish(phase, started)
         return best
 
@@ -221,7 +222,7 @@ class Trainer:
                 ).history_
                 phase.curves["validation_log_likelihood"] = scores
                 phase.best_epoch = scores.index(max(scores)) + 1
-            else:
+            elif isinstance(lattice, SelfOrganizingMap):
                 phase.curves["squared_error"] = errors = lattice.fit(x)
                 phase.best_epoch = len(errors)
             self._finish(phase, started)

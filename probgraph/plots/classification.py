@@ -86,7 +86,7 @@ def class_heatmaps(activity: Sequence[Any], classes: Sequence[Any], title: str =
     ]
     shown = present[:_MOST_CLASSES]
     maps = np.stack([np.atleast_3d(own) for _, own in shown], axis=1)
-    figure, axes = _figure(*maps.shape[:2], (max(1.6 * len(shown) + 1.6, 6.4), 2.1 * len(maps) + 0.7))
+    figure, axes = _figure(len(maps), len(shown), (max(1.6 * len(shown) + 1.6, 6.4), 2.1 * len(maps) + 0.7))
     for layer, (row, layer_maps) in enumerate(zip(axes, maps, strict=True), 1):
         # A few cells hold most nodes; the square root keeps the rest visible.
         norm = PowerNorm(0.5, vmin=0, vmax=layer_maps.max() or 1)

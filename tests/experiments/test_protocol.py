@@ -128,6 +128,10 @@ def test_foreign_busy_damaged_and_newer_folders(tmp_path):
     with pytest.raises(InputError, match="not empty"):
         run(out=tmp_path)
 
+    (tmp_path / "result.json").write_text('{"command": "map"}')
+    with pytest.raises(InputError, match="another command"):
+        run(out=tmp_path, overwrite=True)
+
     def second_run(line):
         if line.startswith("Fold"):
             run(out=tmp_path / "run")
