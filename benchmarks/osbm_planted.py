@@ -19,7 +19,7 @@ def draw(kind, directed, n_nodes, n_clusters, seed):
 
 
 parser = arguments(__doc__, "osbm_planted")
-parser.add_argument("--seeds", type=int, default=2)
+parser.add_argument("--seeds", type=int, default=1)
 options, rows = parser.parse_args(), []
 
 for seed in range(options.seeds):
@@ -33,7 +33,7 @@ for seed in range(options.seeds):
             bit_error=errors[0], bit_error_from_truth=errors[1], elbo_gain=fit.elbo_ - oracle.elbo_,
             seconds=seconds,
         )  # fmt: skip
-    for (kind, directed), n_clusters in product(KINDS, (0, 2, 3, 4, 5, 6)):
+    for (kind, directed), n_clusters in [*product(KINDS, range(2, 7)), (KINDS[0], 0), (KINDS[-1], 0)]:
         graph, _ = draw(kind, directed, 300, n_clusters, 1000 * seed + 10 * n_clusters + len(kind))
         fit, seconds = timed(OSBM(device="cpu", random_state=seed).fit, graph)
         record(

@@ -60,6 +60,10 @@ def write_results(osbm: OSBM, folder: RunFolder) -> None:
     )
     write_text(folder.file("communities.txt"), lines.getvalue())
     _write_graphml(osbm, folder)
+    _write_pictures(osbm, folder)
+
+
+def _write_pictures(osbm: OSBM, folder: RunFolder) -> None:
     pictures = {"network": plots.plot_network, "adjacency": plots.plot_adjacency}
     if osbm.n_clusters_:
         pictures.update(weights=plots.plot_weights, overlaps=plots.plot_overlaps)

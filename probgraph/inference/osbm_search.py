@@ -22,6 +22,8 @@ _HOPE = 30  # iterations at the present pace, and nats
 _ROUGH_TOL = 1e-4
 _SAME = 3e-4  # ELBOs this close, relatively, count as one optimum
 _FLIP_LOSS = 5.0  # nats: about what the prior on W̃ can charge for a complement
+_BLUR = 0.2
+_SMALL = 2_000  # nodes
 _DUPLICATE = 0.9  # Jaccard index
 
 
@@ -137,6 +139,12 @@ class Search:
         matrix = sparse.csr_array((surprise.float().cpu().numpy(), rows), shape=(data.n, data.n))
         return self.starts.groups_in(matrix + matrix.T, count)
 
+    def shake(self, run: Run) -> Run:
+        """Restart from blurred memberships, which frees a few nodes that hold each other in a wrong cluster."""
+        memberships = run.updates.factor.mean
+        trial = begin(run.updates.problem, run.kind, memberships.lerp(memberships.mean(0), _BLUR))
+        return trial if merit(self.finish(trial)) > merit(run) + _ROUGH_TOL * abs(merit(run)) else run
+
     def prefer_smaller_sides(self, run: Run) -> Run:
         """With a full W̃ a cluster and its complement have one likelihood. Report the smaller of the two."""
         memberships = run.updates.factor.mean
@@ -156,8 +164,11 @@ class Search:
             return self.finish(begin(problem, "none", np.zeros((problem.data.n, 0))))
         starts = self.starts.of_kind(kind, layout.n_clusters, layout.assortative, rounds)
         # Two starts rarely agree by chance on thousands of nodes; a large graph's few starts all run.
-        agreeing = (3 if problem.data.n < 2_000 or self.starts.is_large else 2) * rounds
-        return self.prefer_smaller_sides(self.refill(self.race(problem, starts, agreeing)))
+        agreeing = (3 if problem.data.n < _SMALL or self.starts.is_large else 2) * rounds
+        run = self.refill(self.race(problem, starts, agreeing))
+        if problem.data.n < _SMALL and problem.bound == "pattern":
+            run = self.shake(run)
+        return self.prefer_smaller_sides(run)
 
     def agreed(self, problem: Problem, known: Run | None) -> Run | None:
         """The best optimum if two starts find it, of which a ``known`` run may be one."""

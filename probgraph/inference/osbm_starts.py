@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -62,12 +62,15 @@ class Starts:
         skewed directions are the clusters. ``shrink`` evens out the lengths, which overlaps inflate.
         """
         points = self._points(n_clusters + shrink, one_sided, shrink)
-        points += 1e-6 * points.std() * self.random.standard_normal(points.shape)  # whitening needs full rank
-        rank = min(n_clusters, points.shape[1], self.n - 1)
+        points -= points.mean(0)
+        variances, axes = np.linalg.eigh(points.T @ points / self.n)
+        kept = np.flatnonzero(variances > 1e-10 * variances[-1] + 1e-20)[-n_clusters:]
+        sources = points @ (axes[:, kept] / np.sqrt(variances[kept]))
         contrast = "logcosh" if turn % 2 else _skewness
-        unmixing = FastICA(rank, fun=contrast, max_iter=60, tol=1e-3, random_state=self._seed())
-        with _roughly():
-            sources = unmixing.fit(self._sample(points)).transform(points)
+        unmixing = FastICA(whiten=False, fun=contrast, max_iter=60, tol=1e-3, random_state=self._seed())
+        # A graph with no skewed direction, such as one edge, defeats the rotation: the axes then serve.
+        with _roughly(), suppress(ValueError):
+            sources = unmixing.fit(self._sample(sources)).transform(sources)
         return _padded(_upper_groups(sources * np.sign((sources * sources * sources).sum(0))), n_clusters)
 
     def grouped(self, n_clusters: int, one_sided: bool, spare: bool) -> np.ndarray:
