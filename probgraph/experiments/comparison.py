@@ -23,7 +23,10 @@ def compare_runs(runs: Sequence[Run | str | os.PathLike[str]] | Mapping[str, Run
         named = list(runs.items())
     else:
         loaded = [run if isinstance(run, Run) else load_run(run) for run in runs]
-        named = [(str(run.path or run.plan["model"]), run) for run in loaded]
+        names = [run.path.resolve().name if run.path else run.plan["model"] for run in loaded]
+        if len(set(names)) < len(names):
+            names = [str(run.path or f"{run.plan['model']} {number}") for number, run in enumerate(loaded, 1)]
+        named = list(zip(names, loaded, strict=True))
     rows = []
     for position, (name, run) in enumerate(named):
         if not run.folds:
