@@ -15,6 +15,7 @@ from probgraph.models.osbm_data import GraphData, pair_matrix
 
 N_REPLICATES = 200
 _BINS = 30
+_POWER_ITERATIONS = 15
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,28 @@ def _chosen_draws(draws: xr.Dataset) -> Iterator[dict[str, np.ndarray]]:
 def check_graph(model: Any, data: GraphData, posterior: xr.Dataset) -> tuple[list[Check], list[Histogram]]:
     """Whole graphs are drawn, and compared on the observed pairs."""
     hidden = pair_matrix(data.unobserved, data.n, data.directed)
-    summaries = [_summarize_graph(data.to_scipy(), data.directed)]
+    real = data.to_scipy()
+    statistics, degrees = _summarize_graph(real, data.directed)
+
+    def replicate(edges: Any) -> sparse.csr_array:
+        matrix = pair_matrix(edges.sample().to_sparse().indices(), data.n, directed=True)
+        return matrix - matrix * hidden
+
+    replicates, leftovers = [], []
     for draw in _chosen_draws(posterior):
         values = {name: torch.tensor(value).to(model.anchor) for name, value in draw.items()}
         values["weights"] = model.layout.to_free(values["weights"])
-        arcs = run_with(model, values, data)["edges"]["fn"].sample().to_sparse().indices()
-        matrix = pair_matrix(arcs, data.n, directed=True)
-        summaries.append(_summarize_graph(matrix - matrix * hidden, data.directed))
-    (statistics, degrees), *replicates = summaries
+        edges = run_with(model, values, data)["edges"]["fn"]
+        first, second = replicate(edges), replicate(edges)
+        replicates.append(_summarize_graph(first, data.directed))
+        # A second replicate stands in for the edge probabilities, which would be a dense matrix.
+        leftovers.append([_spectral_norm(graph - second) for graph in (real, first)])
     checks = [
         Check(name, np.array([value]), np.array([found[name] for found, _ in replicates]))
         for name, value in statistics.items()
     ]
+    in_data, in_replicates = np.transpose(leftovers)
+    checks.append(Check("strongest pattern in the residuals", in_data, in_replicates, small_is_fine=True))
     histograms = [
         _histogram(name, values, [found[name] for _, found in replicates], whole=True)
         for name, values in degrees.items()
@@ -105,6 +116,14 @@ def _summarize_graph(
         statistics["reciprocity"] = float((matrix * matrix.T).sum()) / max(n_arcs, 1)
     statistics["number of triangles"] = count_triangles(matrix)
     return statistics, degrees
+
+
+def _spectral_norm(matrix: sparse.csr_array) -> float:
+    """By a fixed number of power iterations: a missed cluster stands out at once, and noise need not converge."""
+    vector, transposed = np.random.default_rng(0).normal(size=matrix.shape[0]), matrix.T
+    for _ in range(_POWER_ITERATIONS):
+        vector = transposed @ (matrix @ (vector / (np.linalg.norm(vector) or 1)))
+    return float(np.linalg.norm(vector) ** 0.5)
 
 
 def count_triangles(matrix: sparse.csr_array) -> float:

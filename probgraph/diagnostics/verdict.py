@@ -155,9 +155,7 @@ def _importance(facts: dict[str, Any], is_graph: bool) -> Finding:
     if not passed:
         return Finding("Pareto k-hat", False, text, f"Take the intervals from MCMC instead: {rerun}")
     advice = (
-        ""
-        if is_graph
-        else f"It does not judge the weights, whose intervals are too narrow. For those: {rerun}"
+        "" if is_graph else f"The weights' variational intervals are too narrow. If you need them: {rerun}"
     )
     return Finding("Pareto k-hat", True, text, advice)
 

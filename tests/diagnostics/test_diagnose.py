@@ -16,7 +16,7 @@ from probgraph.models import planted_graph, planted_weights
 
 def problems(estimator, data):
     diagnosis = diagnose(
-        estimator.fit(data), estimator.sample_posterior(data, draws=150, max_observations=1000)
+        estimator.fit(data), estimator.sample_posterior(data, draws=100, max_observations=1000)
     )
     return {finding.topic for finding in diagnosis.findings if not finding.passed}
 
@@ -35,7 +35,7 @@ def curve():
 @pytest.mark.parametrize("directed", [True, False])
 def test_a_good_fit_passes_and_too_few_clusters_are_flagged(directed):
     assert problems(OSBM(3, random_state=0), planted(directed)) == set()
-    assert "Predictive checks" in problems(OSBM(1, random_state=0), planted(directed))
+    assert "Predictive checks" in problems(OSBM(2, random_state=0), planted(directed))
 
 
 def test_a_map_passes_on_data_of_its_own_kind_and_outliers_are_flagged():

@@ -73,6 +73,19 @@ def test_compare_prefers_the_planted_number_of_clusters(posteriors, graph):
     assert az.compare({"one": too_few, "two": posteriors["osbm", "vi"]}).index[0] == "two"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+def test_arviz_takes_weights_that_are_fixed_at_zero(graph):
+    undirected = graph.to_undirected()
+    posterior = OSBM(1, random_state=0).fit(undirected).sample_posterior(undirected, draws=30)
+    assert az.summary(posterior, var_names=["weights"])["sd"].astype(float).gt(0).tolist() == [
+        True,
+        False,
+        False,
+        True,
+    ]
+    assert az.plot_trace(posterior, var_names=["weights"]) is not None
+
+
 def test_variational_draws_agree_with_mcmc_and_the_bounds_own_do_not(posteriors, osbm):
     variational, sampled = (
         posteriors["osbm", m].posterior["weights"].values.reshape(2, 250, -1) for m in ("vi", "mcmc")
