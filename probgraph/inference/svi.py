@@ -88,10 +88,10 @@ def _move_memberships(guide: Program, step_size: float) -> None:
     by_pattern = guide.patterns is not None  # type: ignore[attr-defined]
     if step_size and logits.grad is not None:
         fisher = logits.softmax(-1) if by_pattern else logits.sigmoid() * (-logits).sigmoid()
-        logits -= step_size * logits.grad / fisher
+        logits.sub_(step_size * logits.grad / fisher)
     logits.grad = None
     if by_pattern:
-        logits -= logits.amax(-1, keepdim=True)
+        logits.sub_(logits.amax(-1, keepdim=True))
     logits.clamp_(-_SUREST_LOGIT, _SUREST_LOGIT)
 
 
