@@ -37,7 +37,8 @@ def main():
                     f1=100 * best_match_f1(circles, fit.communities_), circles=len(circles),
                     used=sum(map(bool, fit.communities_)), start=fit.start_, seconds=seconds,
                 )  # fmt: skip
-        print(guide, np.mean([row["nmi"] for row in rows if row["guide"] == guide]))
+        if seeds:
+            print(guide, np.mean([row["nmi"] for row in rows if row["guide"] == guide]))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The overlapping block model as an estimator."""
 
+import os
 import warnings
 from collections.abc import Hashable, Iterable
+from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,7 +16,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from probgraph.errors import InputError
 from probgraph.estimators.base import Estimator
-from probgraph.estimators.osbm_fitting import Fitted, build, check_settings, fit_settings, new_encoder
+from probgraph.estimators.osbm_fitting import (
+    Fitted,
+    build,
+    check_settings,
+    fit_settings,
+    given_start,
+    new_encoder,
+)
 from probgraph.estimators.posterior import PosteriorMixin
 from probgraph.inference.osbm_links import LinkProbabilities
 from probgraph.models.osbm_data import GraphData, as_graph_data, rows_of_pairs
@@ -165,6 +174,13 @@ class OSBM(PosteriorMixin, Estimator):
             graph.nodes[node].update(zip(frame.columns, row, strict=True))
             graph.nodes[node].update(clusters="+".join(own) or "none", n_clusters=len(own))
         return graph
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit and its graph to one file, which `probgraph.load` opens on any device."""
+        check_is_fitted(self)
+        plain = copy(self)
+        plain.init = self.init if isinstance(self.init, str) else given_start(self, self.data_)
+        Estimator.save(plain, path)
 
     def _fitted_data(self, data: Any) -> tuple[GraphData, dict[str, Any]]:
         given, fitted = as_graph_data(data), self.data_

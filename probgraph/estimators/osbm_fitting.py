@@ -93,7 +93,7 @@ def fit_settings(osbm: "OSBM", data: GraphData, seed: int) -> Fitted:
 def _search(osbm: "OSBM", data: GraphData, search: Search) -> tuple[Problem, Run | None, dict, dict]:
     """The closed-form fit, and what "auto" found. No run means that an encoder is to start from scratch."""
     if not isinstance(osbm.init, str):
-        given = _given_start(osbm, data)
+        given = given_start(osbm, data)
         problem = Problem.of(*build(osbm, given.shape[1], data), data)
         return problem, search.finish(begin(problem, "given", given)), {}, {}
     is_auto = osbm.n_clusters == "auto"
@@ -163,7 +163,7 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _given_start(osbm: "OSBM", data: GraphData) -> np.ndarray:
+def given_start(osbm: "OSBM", data: GraphData) -> np.ndarray:
     init = osbm.init
     if isinstance(init, pd.DataFrame) and set(init.index) == set(data.nodes):
         init = init.loc[list(data.nodes)]

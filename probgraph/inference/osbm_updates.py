@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
+from probgraph.errors import InputError
 from probgraph.inference.osbm_neighbours import Block, cut_into_blocks
 from probgraph.models.osbm import OSBMGuide, OSBMModel
+from probgraph.models.osbm_candidates import candidate_count
 from probgraph.models.osbm_data import GraphData
 from probgraph.models.osbm_memberships import (
     BernoulliFactor,
@@ -20,6 +22,7 @@ from probgraph.models.osbm_memberships import (
 )
 from probgraph.models.osbm_weights import WeightLayout
 
+MAX_CELLS = 200_000_000
 ROUNDING = 1e-10
 _STEPS = (1.0, 0.5, 0.25, 0.08)
 
@@ -40,6 +43,12 @@ class Problem:
     @classmethod
     def of(cls, model: OSBMModel, guide: OSBMGuide, data: GraphData) -> "Problem":
         data = model.prepare(data)
+        width = candidate_count(data.n, model.n_clusters, guide.n_candidates) or 2**model.n_clusters
+        if data.n * max(width, model.n_clusters) > MAX_CELLS:
+            raise InputError(
+                f"Nodes times clusters, or times candidates, may be at most {MAX_CELLS:,}. "
+                "Lower n_clusters, max_clusters or n_candidates."
+            )
         priors = (model.weight_scale, model.proportion_prior)
         form = (guide.bound, guide.estimate == "bayes", guide.n_candidates)
         return cls(data, cut_into_blocks(data), model.layout, *priors, *form)

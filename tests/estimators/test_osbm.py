@@ -164,6 +164,12 @@ def test_a_seed_gives_one_result_and_global_state_is_left_alone(karate):
     np.testing.assert_array_equal(states[1], np.random.get_state()[1])  # noqa: NPY002
 
 
+def test_a_table_of_memberships_starts_a_fit_by_its_ids_and_is_saved(karate, tmp_path):
+    graph, first = karate
+    OSBM(init=first.to_frame()[::-1]).fit(graph).save(tmp_path / "model")
+    assert probgraph.load(tmp_path / "model").communities_ == first.communities_
+
+
 def test_tol_zero_runs_every_iteration(karate):
     assert len(OSBM(2, init="nmf", tol=0, max_iter=25, random_state=0).fit(karate[0]).history_) == 25
 
@@ -217,6 +223,7 @@ def test_a_posterior_needs_the_fitted_graph_in_any_node_order(karate):
         ({}, nx.empty_graph(5), "no edges"),
         ({"bound": "pairwise"}, sparse.eye_array(100_000, k=1), "limit is 8,000 nodes.*bound='pattern'"),
         ({"guide": "graph"}, sparse.eye_array(200_001, k=1), "guide='free'"),
+        ({"n_clusters": 10, "n_candidates": 1024}, sparse.eye_array(200_000, k=1), "Lower n_clusters"),
         ({"n_clusters": 0}, None, "positive whole number"),
         ({"n_clusters": 10**6}, None, "at most 256"),
         ({"n_clusters": 100, "structure": "full"}, None, "structure='assortative'"),
