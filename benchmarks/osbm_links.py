@@ -12,7 +12,8 @@ parser.add_argument("--clusters", type=int, default=8)
 parser.add_argument("--seeds", type=int, default=1)
 options, rows = parser.parse_args(), []
 
-for name, directed in (("blogs", False), ("email", True)):
+CASES = [("blogs", False, "assortative"), ("blogs", False, "full"), ("email", True, "full")]
+for name, directed, structure in CASES:
     graph = read_graph(options.data / name / "edges.tsv", directed=directed)
     for seed in range(options.seeds):
         random, count = np.random.default_rng(seed), graph.number_of_edges() // 10
@@ -23,11 +24,11 @@ for name, directed in (("blogs", False), ("email", True)):
         hidden = [pairs[k] for pairs in kinds for k in random.choice(len(pairs), count, replace=False)]
         labels, seen = np.repeat([1, 0], count), graph.copy()
         seen.remove_edges_from(hidden[:count])
-        osbm = OSBM(options.clusters, device="cpu", random_state=seed)
+        osbm = OSBM(options.clusters, structure=structure, device="cpu", random_state=seed)
         seconds = timed(osbm.fit, seen, unobserved=hidden)[1]
         # Adamic–Adar has no direction.
         baseline = [score for _, _, score in nx.adamic_adar_index(seen.to_undirected(), hidden)]
         record(
-            rows, options.out, graph=name, seed=seed, clusters=osbm.n_clusters_, seconds=seconds,
+            rows, options.out, graph=name, structure=structure, seed=seed, clusters=osbm.n_clusters_, seconds=seconds,
             auc=roc_auc_score(labels, osbm.predict_proba(hidden)), adamic_adar=roc_auc_score(labels, baseline),
         )  # fmt: skip

@@ -114,7 +114,8 @@ def predict_with(osbm: "OSBM", source: Path | None, folder: RunFolder, top: int 
         say(f"Listed the {len(links):,} likeliest missing links.")
     else:
         # A model saved from Python may have numbers for ids, and a file has only text.
-        named = {**{str(node): node for node in osbm.nodes_}, **{node: node for node in osbm.nodes_}}
+        named: dict[Any, Any] = {str(node): node for node in osbm.nodes_}
+        named.update((node, node) for node in osbm.nodes_)
         pairs = read_pairs(source)
         links = pd.DataFrame(pairs, columns=["source", "target"])
         links["probability"] = osbm.predict_proba([(named.get(i, i), named.get(j, j)) for i, j in pairs])

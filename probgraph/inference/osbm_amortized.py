@@ -73,7 +73,7 @@ def train_encoder(
     else:
         ties, bias = start.mean[:-1].float(), nn.Parameter(start.mean[-1:].float())
         _imitate(encoder, start.factor.mean.float(), data)
-    groups = [{"params": matrices, "weight_decay": _DECAY}, {"params": biases}]
+    groups: list[dict] = [{"params": matrices, "weight_decay": _DECAY}, {"params": biases}]
     optimizer = torch.optim.Adam([*groups, {"params": [bias], "lr": _WEIGHTS_RATE}], lr=_RATE)
     objective, history = RelaxedELBO(problem), []
     for _ in range(steps):

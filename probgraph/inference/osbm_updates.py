@@ -50,8 +50,8 @@ class Problem:
                 "Lower n_clusters, max_clusters or n_candidates."
             )
         priors = (model.weight_scale, model.proportion_prior)
-        form = (guide.bound, guide.estimate == "bayes", guide.n_candidates)
-        return cls(data, cut_into_blocks(data), model.layout, *priors, *form)
+        bayes = guide.estimate == "bayes"
+        return cls(data, cut_into_blocks(data), model.layout, *priors, guide.bound, bayes, guide.n_candidates)
 
     def with_clusters(self, n_clusters: int) -> "Problem":
         return replace(self, layout=replace(self.layout, n_clusters=n_clusters))

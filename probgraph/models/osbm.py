@@ -75,11 +75,11 @@ class OSBMModel(LocalModule):
         self.n_nodes, self.directed = data.n, data.directed
         return data
 
-    def proportions_prior(self) -> dist.Distribution:
+    def proportions_prior(self) -> dist.TorchDistribution:
         inside, outside = (self.anchor.new_full((self.n_clusters,), x) for x in self.proportion_prior)
         return beta_vector(inside, outside)
 
-    def weights_prior(self) -> dist.Distribution:
+    def weights_prior(self) -> dist.TorchDistribution:
         """Any distribution with event shape ``(layout.size,)``."""
         zeros = self.anchor.new_zeros(self.layout.size)
         return dist.MultivariateNormal(zeros, scale_tril=(zeros + self.weight_scale).diag())
@@ -149,13 +149,13 @@ class OSBMGuide(LocalModule):
         pyro.sample("weights", self.weights_factor())
         return pyro.sample("memberships", self.memberships_factor(data))
 
-    def proportions_factor(self) -> dist.Distribution:
+    def proportions_factor(self) -> dist.TorchDistribution:
         inside, outside = self._fitted(self.log_concentrations)
         if self.estimate == "point":
             return dist.Delta((inside - outside).sigmoid(), event_dim=1, validate_args=False)
         return beta_vector(inside.exp(), outside.exp())
 
-    def weights_factor(self) -> dist.Distribution:
+    def weights_factor(self) -> dist.TorchDistribution:
         loc = self._fitted(self.weights_loc)
         if self.estimate == "point":
             return dist.Delta(loc.clone(), event_dim=1)

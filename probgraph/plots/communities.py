@@ -48,7 +48,7 @@ def plot_adjacency(osbm: Any, ax: Axes | None = None) -> Axes:
         strip = ax.inset_axes((-width - 0.01, 0, width, 1))
         strip.imshow(colours, **{**shown, "extent": (-0.5, n_clusters - 0.5, n, 0)})
         strip.set(xlabel="cluster", ylabel="source" if osbm.data_.directed else "node")
-        strip.set_xticks(range(0, n_clusters, -(-n_clusters // 8)))
+        strip.set_xticks(range(0, n_clusters, 1 if n_clusters <= 10 else -(-n_clusters // 5)))
         ax.set_yticks([])
     return ax
 
@@ -133,25 +133,25 @@ def plot_overlaps(osbm: Any, ax: Axes | None = None, top: int = 25) -> Axes:
     packed = np.ascontiguousarray(np.packbits(members, axis=1))
     _, examples, counts = np.unique(packed.view(f"V{packed.shape[1]}"), return_index=True, return_counts=True)
     order = np.argsort(-counts, kind="stable")
+    order = order[members[examples[order]].any(1)]  # the nodes in no cluster would dwarf the rest
     is_overlap = members[examples[order]].sum(1) > 1
     singles = order[~is_overlap][: max(top // 3, top - is_overlap.sum())]
     chosen = [*order[is_overlap][: top - len(singles)], *singles]
     colours, names = cluster_colours(members.shape[1] - 1), []
     for row, pattern in enumerate(chosen):
         own, count = np.flatnonzero(members[examples[pattern]]), counts[pattern]
-        stripes = list(colours[own]) or [_NONE]
-        ax.barh(row, count / len(stripes), left=np.arange(len(stripes)) * count / len(stripes), color=stripes)
+        ax.barh(row, count / len(own), left=np.arange(len(own)) * count / len(own), color=colours[own])
         ax.annotate(
             f"{count:,}", (count, row), xytext=(3, 0), textcoords="offset points", va="center", size=8
         )
-        names.append(" + ".join(map(str, own[:6])) + " + …" * (len(own) > 6) or "none")
+        names.append(" + ".join(map(str, own[:6])) + " + …" * (len(own) > 6))
     ax.set_yticks(range(len(chosen)), names)
     ax.invert_yaxis()
-    ax.set_xlim(0, 1.12 * counts[chosen].max())
+    ax.set_xlim(0, 1.12 * counts[chosen].max(initial=1))
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    title = f"{(members.sum(1) > 1).sum():,} nodes are in several clusters"
-    rest = f" ({len(chosen)} of {len(counts):,} combinations)" if len(chosen) < len(counts) else ""
-    ax.set(title=title + rest, xlabel="nodes in exactly these clusters")
+    title = f"Nodes in several clusters: {(members.sum(1) > 1).sum():,}; in none: {(~members.any(1)).sum():,}"
+    rest = f" ({len(chosen)} of {len(order):,} combinations)" if len(chosen) < len(order) else ""
+    ax.set(title=title, xlabel="nodes in exactly these clusters" + rest)
     return ax
 
 

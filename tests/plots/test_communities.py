@@ -28,7 +28,7 @@ def test_a_small_graph_shows_every_edge_membership_and_weight():
     slices = plot_network(fit, network).collections[1].get_paths()
     assert len(slices) == fit.memberships_.sum(1).clip(1).sum()
     sizes = sorted(int(label.get_text()) for label in plot_overlaps(fit, overlaps).texts)
-    assert sizes == sorted(Counter(map(tuple, fit.memberships_)).values())
+    assert sizes == sorted(Counter(tuple(row) for row in fit.memberships_ if row.any()).values())
     assert [label.get_text() for label in plot_weights(fit, weights).texts] == ["3.0", "3.0", "-3.7"]
 
 
