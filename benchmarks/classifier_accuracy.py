@@ -1,6 +1,7 @@
 """The paper's Table 1: run the published settings, keep each fold's figures, and write the docs' table.
 
 python benchmarks/classifier_accuracy.py --data DIR --runs RUNS   # train (hours; resumes), collect, tabulate
+python benchmarks/classifier_accuracy.py --data DIR               # train only the folds that the results lack
 python benchmarks/classifier_accuracy.py --runs RUNS              # collect the finished folds, and tabulate
 python benchmarks/classifier_accuracy.py                          # tabulate benchmarks/results/ alone
 """
@@ -9,6 +10,7 @@ import argparse
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from probgraph.files.writing import write_csv, write_json, write_text
@@ -30,14 +32,44 @@ def train(data, runs, name, jobs):
     )
 
 
+def train_missing(data, name, jobs):
+    """Train the folds that the results lack. Each has its own seed, so no run folder is needed."""
+    from probgraph import GraphClassifier
+    from probgraph.experiments import Run, read_collection, workers
+    from probgraph.experiments.folds import Job, plan_folds
+    from probgraph.files.splits import read_splits
+
+    collection, splits = read_collection(data / "tu" / f"{name}.zip"), data / "splits" / f"{name}_splits.json"
+    job = Job(GraphClassifier(preset=f"paper:{name}"), collection.graphs, np.array(collection.labels), None)
+    given = read_splits(splits, len(job.labels)) if splits.exists() else None
+    table = RESULTS / f"{name}.csv"
+    finished = set(pd.read_csv(table)["fold"]) if table.exists() else set()
+    folds = [
+        fold for fold in plan_folds(job.labels, N_FOLDS, 1, given, seed=0) if fold.number not in finished
+    ]
+    for fold, outcome in workers.in_processes(job, folds, jobs):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        keep(name, Run({}, [outcome]))
+        print(f"{name}, fold {fold.number}: {outcome['accuracy']:.1f}%", flush=True)
+
+
+def keep(name, run):
+    """Add the run's folds to the results, in place of any earlier ones with their numbers."""
+    path = RESULTS / f"{name}.csv"
+    table = run.table.assign(cpu_seconds=[fold["cpu_seconds"] for fold in run.folds]).round(4)
+    if path.exists():
+        table = pd.concat([table, pd.read_csv(path)]).drop_duplicates("fold").sort_values("fold")
+    write_csv(path, table)
+
+
 def collect(runs):
     from probgraph.experiments import load_run
 
     for plan in sorted(runs.glob("*/run.json")):
         run = load_run(plan.parent)
         if run.folds:
-            table = run.table.assign(cpu_seconds=[fold["cpu_seconds"] for fold in run.folds])
-            write_csv(RESULTS / f"{plan.parent.name}.csv", table.round(4))
+            keep(plan.parent.name, run)
             write_json(RESULTS / f"{plan.parent.name}.json", {**run.plan, "notes": run.folds[0]["notes"]})
 
 
@@ -73,10 +105,11 @@ if __name__ == "__main__":
     parser.add_argument("--names", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    if arguments.data and not arguments.runs:
-        parser.error("--data needs --runs")
     for name in arguments.names if arguments.data else ():
-        train(arguments.data, arguments.runs, name, arguments.jobs)
+        if arguments.runs:
+            train(arguments.data, arguments.runs, name, arguments.jobs)
+        else:
+            train_missing(arguments.data, name, arguments.jobs)
     if arguments.runs:
         collect(arguments.runs)
     print(markdown())

@@ -92,7 +92,7 @@ def on_dask(job: Job, folds: list[Fold], scheduler: str, report: Callable[[str],
         import dask
         from distributed import Client, as_completed
     except ImportError:
-        raise InputError("A scheduler needs Dask: pip install 'probgraph[dask]'.") from None
+        raise InputError("A scheduler needs Dask: in the checkout, pip install '.[dask]'.") from None
     try:
         client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
