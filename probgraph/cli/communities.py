@@ -63,34 +63,35 @@ def communities(
     from sklearn.exceptions import ConvergenceWarning
 
     from probgraph import OSBM
-    from probgraph.cli.communities_files import read_features, read_start, write_results
-    from probgraph.files.graphs import read_graph, read_pairs
+    from probgraph.cli.communities_files import read_features, read_node_pairs, read_start, write_results
+    from probgraph.estimators.osbm_fitting import check_settings
+    from probgraph.files.graphs import read_graph
 
-    network = read_graph(graph, directed=directed or None, nodes=nodes)
-    for note in network.graph["notes"]:
-        say(note)
-    ids, hidden = list(network), None if unobserved is None else read_pairs(unobserved)
-    table = None if features is None else read_features(features, ids)
-    start = read_start(init, ids)
-    if guide == "auto":
-        plain = (init, bound, method, estimate) == ("all", "pattern", "auto", "bayes") and structure != "full"
-        suits = plain and not network.is_directed() and len(ids) <= _GRAPH_GUIDE_NODES
-        guide = "graph" if suits or table is not None else "free"
-    folder = RunFolder(out, "communities", overwrite)
     osbm = OSBM(
         "auto" if clusters == "auto" else int(clusters),
         bound=bound,
         structure=structure,
-        guide=guide,
         method=method,
         estimate=estimate,
-        init=start,
         max_clusters=max_clusters,
         max_iter=max_iter,
         device=device,
         random_state=seed,
         progress=True,
     )
+    check_settings(osbm)
+    folder = RunFolder(out, "communities", overwrite)
+    network = read_graph(graph, directed=directed or None, nodes=nodes)
+    for note in network.graph["notes"]:
+        say(note)
+    ids = list(network)
+    hidden = None if unobserved is None else read_node_pairs(unobserved, ids)
+    table = None if features is None else read_features(features, ids)
+    if guide == "auto":
+        plain = (init, bound, method, estimate) == ("all", "pattern", "auto", "bayes") and structure != "full"
+        suits = plain and not network.is_directed() and len(ids) <= _GRAPH_GUIDE_NODES
+        guide = "graph" if suits or table is not None else "free"
+    osbm.set_params(guide=guide, init=read_start(init, ids))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the summary says so
         osbm.fit(network, unobserved=hidden, features=table)
@@ -106,19 +107,16 @@ def predict_with(osbm: "OSBM", source: Path | None, folder: RunFolder, top: int 
     """Score the pairs in ``source`` or, without it, list the ``top`` likeliest missing links."""
     import pandas as pd
 
-    from probgraph.files.graphs import read_pairs
+    from probgraph.cli.communities_files import read_node_pairs
     from probgraph.files.writing import write_csv
 
     if source is None:
         links = osbm.missing_links(top)
         say(f"Listed the {len(links):,} likeliest missing links.")
     else:
-        # A model saved from Python may have numbers for ids, and a file has only text.
-        named: dict[Any, Any] = {str(node): node for node in osbm.nodes_}
-        named.update((node, node) for node in osbm.nodes_)
-        pairs = read_pairs(source)
-        links = pd.DataFrame(pairs, columns=["source", "target"])
-        links["probability"] = osbm.predict_proba([(named.get(i, i), named.get(j, j)) for i, j in pairs])
+        pairs = read_node_pairs(source, osbm.nodes_)
+        links = pd.DataFrame(pairs, columns=["source", "target"], dtype=object)
+        links["probability"] = osbm.predict_proba(pairs)
         say(f"Scored {len(links):,} pairs from {source}.")
     for i, j, probability in links.nlargest(3, "probability").itertuples(index=False):
         say(f"  {i} {'->' if osbm.data_.directed else '--'} {j}: {probability:.3g}")
@@ -184,5 +182,8 @@ def _summarize(osbm: "OSBM", figures: dict[str, Any]) -> None:
     if count > 20:
         say(f"... and {count - 20} more.")
     if empty := figures["sizes"].count(0):
-        say(f"Empty clusters: {empty}. The graph supports fewer than {count}.")
+        cause = (
+            "--guide free fills more" if osbm.guide == "graph" else f"The graph supports fewer than {count}"
+        )
+        say(f"Empty clusters: {empty}. {cause}.")
     say(f"Nodes in several clusters: {figures['nodes_in_several']:,}; in none: {figures['nodes_in_none']:,}.")

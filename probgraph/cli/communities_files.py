@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+from collections.abc import Hashable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import networkx as nx
@@ -11,6 +13,10 @@ import numpy as np
 from probgraph.cli.common import RunFolder, say
 from probgraph.errors import InputError
 from probgraph.estimators.osbm import OSBM
+from probgraph.files.cells import existing_file, open_text, split_lines
+from probgraph.files.edge_lists import id_column
+from probgraph.files.graphs import read_pairs
+from probgraph.files.spellings import as_shown, find_nodes
 from probgraph.files.tables import read_frame, read_table
 from probgraph.files.writing import atomic_path, write_csv, write_text
 from probgraph.inference.osbm_starts import KINDS
@@ -27,29 +33,41 @@ def read_start(init: str, nodes: list[str]) -> str | np.ndarray:
         return init
     if not Path(init).is_file():
         raise InputError(f"--init must be one of {', '.join(KINDS)}, or a file of communities; got {init!r}.")
-    with open(init, encoding="utf-8-sig", errors="replace", newline="") as file:
-        groups = [set(line) - {""} for line in csv.reader(file, delimiter="\t")]
-    groups = [group for group in groups if group]
-    if not groups:
+    with open_text(Path(init)) as file:
+        lines = [filter(None, cells) for _, cells in split_lines(Path(init), file, "\t")]
+    if not lines:
         raise InputError(f"{init} lists no communities.")
-    if unknown := set().union(*groups) - set(nodes):
-        raise InputError(f"{init} names {min(unknown)!r}, which is not in the graph. Separate ids by tabs.")
+    groups = [set(find_nodes(line, nodes, f"{init} (ids split by tabs)")) for line in lines]
     return np.array([[node in group for group in groups] for node in nodes])
 
 
+def read_node_pairs(path: Path, nodes: Sequence[Hashable]) -> list[tuple[Hashable, Hashable]]:
+    ends = find_nodes(chain.from_iterable(read_pairs(path)), nodes, path)
+    return list(zip(ends[::2], ends[1::2], strict=True))
+
+
 def read_features(path: Path, nodes: list[str]) -> np.ndarray:
-    """Rows in the order of ``nodes``, from a table whose first column holds node ids."""
-    table = read_table(path, id=read_frame(path, None, []).columns[0])
+    """Rows in the order of ``nodes``, from a table with their ids in a column named so, or in its first."""
+    columns = read_frame(existing_file(path), None, []).columns
+    named = id_column(columns)
+    id = columns[0] if named is None or columns[named].casefold() == "label" else columns[named]
+    table = read_table(path, id=id)
     for note in table.notes:
         say(note)
-    row_of = {node: row for row, node in enumerate(table.ids)}
-    if len(row_of) < len(table.ids):
-        raise InputError(f"{path} repeats a node id. Its first column must hold one id for each node.")
-    if missing := [node for node in nodes if node not in row_of]:
+    if len(set(table.ids)) < len(table.ids):
+        raise InputError(f"{path} repeats a node id. Column {id!r} must hold one id for each node.")
+    row_of = {as_shown(node): row for row, node in enumerate(table.ids)}
+    row_of.update((node, row) for row, node in enumerate(table.ids))
+    rows = [row_of.get(node, row_of.get(as_shown(node))) for node in nodes]
+    if None in rows:
+        raise InputError(f"{path} has no row for node {nodes[rows.index(None)]!r} in column {id!r}.")
+    features = table.features.to_numpy()[rows]
+    if np.isnan(features).any():
+        row, column = np.argwhere(np.isnan(features))[0]
         raise InputError(
-            f"{path} has no row for node {missing[0]!r}. Its first column must hold the node ids."
+            f"{path}: node {nodes[row]!r} has no {table.features.columns[column]!r}. Fill it in."
         )
-    return table.features.to_numpy()[[row_of[node] for node in nodes]]
+    return features
 
 
 def write_results(osbm: OSBM, folder: RunFolder) -> None:

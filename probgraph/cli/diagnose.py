@@ -5,7 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
-from probgraph.cli.common import DIAGNOSIS_FILES, MODEL_FILE, Device, Overwrite, Seed, say, versions
+from probgraph.cli.common import (
+    DATA_FILE,
+    DIAGNOSIS_FILES,
+    MODEL_FILE,
+    Device,
+    Overwrite,
+    Seed,
+    Staging,
+    describe_run,
+    say,
+)
 from probgraph.errors import InputError
 
 
@@ -24,13 +34,14 @@ def diagnose(
     if not (run_dir / MODEL_FILE).is_file():
         raise InputError(f"{run_dir} holds no {MODEL_FILE}. Give a folder written by map or communities.")
     out = out or run_dir
-    posterior_file, report_file, result_file = paths = [out / name for name in DIAGNOSIS_FILES]
-    if not overwrite and any(path.exists() for path in paths):
+    if not overwrite and any((out / name).exists() for name in DIAGNOSIS_FILES):
         raise InputError(f"{out} already holds a diagnosis. Give another --out, or --overwrite.")
-    out.mkdir(parents=True, exist_ok=True)
+    folder = Staging(out)
+    posterior_file, report_file, result_file = map(folder.file, DIAGNOSIS_FILES)
 
     from probgraph import diagnostics, load
     from probgraph.files.writing import atomic_path, write_json
+    from probgraph.inference.arviz_compat import netcdf_bytes
 
     estimator = load(run_dir / MODEL_FILE, device=device)
     data = _fitted_data(estimator, run_dir)
@@ -40,17 +51,17 @@ def diagnose(
     diagnosis = diagnostics.diagnose(estimator, posterior, random_state=seed)
 
     with atomic_path(posterior_file) as temporary:
-        posterior.to_netcdf(str(temporary), engine="h5netcdf")
+        temporary.write_bytes(netcdf_bytes(posterior))
     diagnosis.write_html(report_file, title=f"Diagnostics of {run_dir.resolve().name}")
     findings = [finding._asdict() for finding in diagnosis.findings]
-    result = {"format": 1, "command": "diagnose", "passed": diagnosis.passed, "findings": findings}
-    write_json(result_file, {**result, "settings": {**settings, "seed": seed}, "versions": versions()})
+    figures = {"passed": diagnosis.passed, "findings": findings}
+    write_json(result_file, describe_run("diagnose", {**settings, "seed": seed}, figures))
     say(diagnosis.verdict)
     for finding in diagnosis.findings:
         say(
             f"  {'ok     ' if finding.passed else 'PROBLEM'} {finding.topic}: {finding.text} {finding.advice}".rstrip()
         )
-    say(f"Wrote to {out}: {', '.join(DIAGNOSIS_FILES)}")
+    folder.commit()
 
 
 def _fitted_data(estimator: Any, run_dir: Path) -> Any:
@@ -66,6 +77,8 @@ def _fitted_data(estimator: Any, run_dir: Path) -> Any:
         raise InputError(
             f"{run_dir} holds a {type(estimator).__name__}; diagnose takes runs of map and communities."
         )
-    saved = read_archive(run_dir / "data.probgraph")
+    saved = read_archive(run_dir / DATA_FILE)
+    if "rows" not in saved:
+        raise InputError(f"{run_dir / DATA_FILE} does not hold the rows of a map.")
     table = pd.DataFrame(saved["rows"], index=saved["ids"], columns=saved["columns"])
     return WeightedRows(table, saved["weights"]) if "weights" in saved else table

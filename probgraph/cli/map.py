@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from probgraph.cli.common import MODEL_FILE, Device, Out, Overwrite, RunFolder, Seed, say
+from probgraph.cli.common import DATA_FILE, MODEL_FILE, Device, Out, Overwrite, RunFolder, Seed, say
 from probgraph.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def map_table(
     """Lay a table's rows out on a two-dimensional map."""
     from probgraph.estimators.gtm import GTM
     from probgraph.files.archive import write_archive
+    from probgraph.models.lattice import check_lattice
 
     gtm = GTM(
         _shape("--grid", grid),
@@ -59,6 +60,7 @@ def map_table(
         random_state=seed,
         progress=True,
     )
+    check_lattice(gtm.grid, gtm.basis, basis_width)
     folder = RunFolder(out, "map", overwrite)
     data = _read(table, label=label, id=id, ignore=ignore or (), sep=sep, decimal=decimal)
     weights = None if weight is None else _take_weights(table, data, weight)
@@ -66,7 +68,7 @@ def map_table(
 
     gtm.save(folder.file(MODEL_FILE))
     fitted = {"rows": data.features.to_numpy(), "ids": data.ids, "columns": list(data.features)}
-    write_archive(folder.file("data.probgraph"), fitted | ({} if weights is None else {"weights": weights}))
+    write_archive(folder.file(DATA_FILE), fitted | ({} if weights is None else {"weights": weights}))
     figures |= _place(gtm, data, folder, weights)
     _draw_map_itself(gtm, data, weights, folder)
     columns = {"label": label, "id": id, "weight": weight, "ignore": ignore or []}

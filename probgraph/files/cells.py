@@ -3,20 +3,21 @@
 import csv
 import re
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pandas as pd
 
 from probgraph.errors import InputError
+from probgraph.files.limits import check_table_size, check_text_size, check_unpacked_size
 
 Row = tuple[int, list[str]]
 
-MAX_UNPACKED_BYTES = 4 * 2**30
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _SAMPLE_ROWS = 200
 
@@ -32,20 +33,12 @@ def existing_file(path: str | Path) -> Path:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    check_text_size(path)
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from None
-
-
-def check_unpacked_size(archive: zipfile.ZipFile) -> None:
-    size = sum(member.file_size for member in archive.infolist())
-    if size > MAX_UNPACKED_BYTES:
-        raise InputError(
-            f"{archive.filename} unpacks to {size / 2**30:.1f} GiB; "
-            f"the limit is {MAX_UNPACKED_BYTES >> 30} GiB."
-        )
 
 
 def split_lines(path: Path, lines: Iterable[str], sep: str | None) -> Iterator[Row]:
@@ -87,27 +80,38 @@ def _evenness(sample: list[str], sep: str) -> float:
 
 
 def workbook_rows(path: Path, notes: list[str]) -> list[Row]:
+    """The first visible sheet with a table on it, which skips a cover; failing that, the longest."""
     from openpyxl import load_workbook
 
+    chosen: list[Row] = []
     try:
         with zipfile.ZipFile(path) as archive:
             check_unpacked_size(archive)
-        book = load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError):
+        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                rows = _sheet_rows(path, sheet)
+                is_table = sum(sum(map(bool, cells)) > 1 for _, cells in rows) > 1
+                if is_table or len(rows) > len(chosen):
+                    chosen, title = rows, sheet.title
+                if is_table:
+                    break
+    except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError):  # the last is XML's ParseError
         raise InputError(f"{path} is damaged, or not an xlsx workbook.") from None
-    try:
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # some writers state a wrong size
-            grid = [["" if cell is None else str(cell).strip() for cell in row] for row in sheet.values]
-            width = max(map(len, grid), default=0)
-            rows = [(line, row + [""] * (width - len(row))) for line, row in enumerate(grid, 1) if any(row)]
-            if rows and sheet.sheet_state == "visible":
-                if len(book.worksheets) > 1:
-                    notes.append(f"Read sheet {sheet.title!r} only, of {len(book.worksheets)}.")
-                return rows
-        return []
-    finally:
-        book.close()
+    if chosen and len(book.worksheets) > 1:
+        notes.append(f"Read sheet {title!r} only, of {len(book.worksheets)}.")
+    return chosen
+
+
+def _sheet_rows(path: Path, sheet: Any) -> list[Row]:
+    sheet.reset_dimensions()  # some writers state a wrong size
+    rows, width = [], 0
+    for line, values in enumerate(sheet.values, 1):
+        cells = ["" if cell is None else str(cell).strip() for cell in values]
+        if any(cells):
+            rows.append((line, cells))
+            width = max(width, len(cells))
+            check_table_size(path, len(rows), len(rows) * width)
+    return [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
 
 
 def to_grid(path: Path, rows: Iterable[Row], notes: list[str]) -> pd.DataFrame:

@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 
 from probgraph.errors import InputError
-from probgraph.files.cells import check_unpacked_size, existing_file
+from probgraph.files.cells import existing_file
 from probgraph.files.graphs import read_graph
+from probgraph.files.limits import MAX_GRAPHS, check_text_size, check_unpacked_size
 from probgraph.files.records import GraphRecord, as_records
+from probgraph.files.spellings import as_shown, lookalike_notes
 from probgraph.files.tables import find_column, read_frame
 
-MAX_GRAPHS = 10_000_000
 _TU_MARK = "_graph_indicator.txt"
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet")
 _FILE_COLUMNS = ("file", "filename", "graph", "name", "id")
@@ -137,13 +138,14 @@ def _read_labels(
     notes.append(
         f"Took file names from column {file_column!r} of {table.name}, and classes from {label_column!r}."
     )
-    by_stem: dict[str, list[Path]] = {}
+    by_name: dict[str, list[Path]] = {}
     for file in files:
-        by_stem.setdefault(file.stem, []).append(file)
+        for name in {file.stem, file.name}:  # macOS encodes the accents of file names its own way
+            by_name.setdefault(as_shown(name), []).append(file)
     listed: dict[Path, str] = {}
     for row, name, label in frame[[file_column, label_column]].itertuples():
         inside = (folder / name).resolve().parent.is_relative_to(folder.resolve()) or name in names
-        matches = [folder / name] if inside and (folder / name).is_file() else by_stem.get(name, [])
+        matches = [folder / name] if inside and (folder / name).is_file() else by_name.get(as_shown(name), [])
         if len(matches) != 1:
             raise InputError(
                 f"{table.name}, row {row}: {len(matches) or 'no'} files in the folder match {name!r}."
@@ -153,6 +155,7 @@ def _read_labels(
                 f"{table.name}, row {row}: {name!r} {'is listed twice' if label else 'has no label'}."
             )
         listed[matches[0]] = label
+    notes += lookalike_notes(listed.values(), "labels")
     return list(listed), list(listed.values())
 
 
@@ -245,6 +248,7 @@ def _simplified(arcs: np.ndarray, n_nodes: int, directed: bool, notes: list[str]
 def _read_numbers(path: Path, dtype: type, rows: int | None, width: int | None) -> np.ndarray | None:
     if not path.exists():
         return None
+    check_text_size(path)
     try:
         values = pd.read_csv(path, header=None, dtype=dtype, skipinitialspace=True).to_numpy()
     except pd.errors.EmptyDataError:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -65,10 +66,17 @@ def read_edge_list(path: Path, *, lone_first_pair_is_data: bool = False) -> Edge
 def read_node_list(path: Path) -> list[str]:
     """One id a line, or a table with a column such as ``id`` or ``node`` (else its first)."""
     grid = _read_grid(path, EdgeList(), node_list=True)
-    names = {_key(name): column for column, name in grid.iloc[0].items()}
-    column = next((names[name] for name in _NODE_HEADERS if name in names), None)
-    ids = grid.iloc[:, 0] if column is None else grid[column].iloc[1:]
-    return ids[ids != ""].tolist()
+    column = id_column(grid.iloc[0])
+    ids = grid.iloc[:, 0] if column is None else grid.iloc[1:, column]
+    if (ids == "").any():
+        raise InputError(f"{path}, line {(ids == '').idxmax()} lacks a node id.")
+    return ids.tolist()
+
+
+def id_column(names: Iterable[str]) -> int | None:
+    """The position of the column whose name says that it holds node ids."""
+    keys = [_key(name) for name in names]
+    return next((keys.index(name) for name in _NODE_HEADERS if name in keys), None)
 
 
 def _read_grid(path: Path, result: EdgeList, node_list: bool = False) -> pd.DataFrame:
@@ -81,7 +89,8 @@ def _read_grid(path: Path, result: EdgeList, node_list: bool = False) -> pd.Data
         with open_text(path) as file:
             lines = list(_without_comments(path, file, result))
         # Blanks in a node list belong to the names.
-        one_column = node_list and not re.search("[,;\t]", next(filter(str.strip, lines), ""))
+        filled = list(islice(filter(str.strip, lines), 200))
+        one_column = node_list and 2 * sum(bool(re.search("[,;\t]", line)) for line in filled) <= len(filled)
         rows = list(split_lines(path, lines, "\t" if one_column else None))
     start = _header_row([cells for _, cells in rows[:200]]) or 0
     if start:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from io import BytesIO
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -12,9 +13,8 @@ import scipy.sparse
 from probgraph.errors import InputError
 from probgraph.files.cells import existing_file, open_text
 from probgraph.files.edge_lists import read_edge_list, read_node_list
-
-MAX_NODES = 10_000_000
-MAX_EDGES = 100_000_000
+from probgraph.files.limits import check_file_size, check_graph_size
+from probgraph.files.spellings import lookalike_notes
 
 
 def read_graph(
@@ -66,6 +66,7 @@ def read_graph(
     graph.graph["notes"] = [
         f"Read {path.name}: {len(graph):,} nodes, {graph.number_of_edges():,} {kind}.",
         *notes,
+        *lookalike_notes(graph, "node ids"),
     ]
     return graph
 
@@ -77,17 +78,15 @@ def read_pairs(path: str | Path) -> list[tuple[str, str]]:
 
 def _parse(path: Path) -> nx.Graph:
     name, parse = _FORMATS[path.suffix.lower()]
+    check_file_size(path)
     try:
         return parse(path)
     except InputError:
         raise
     except (nx.NetworkXError, ParseError, ValueError, LookupError, TypeError, StopIteration) as error:
-        raise InputError(f"{path} cannot be read as {name}: {str(error) or 'it ends too soon'}.") from error
-
-
-def _check_size(path: Path, n_nodes: int, n_edges: int = 0) -> None:
-    if n_nodes > MAX_NODES or n_edges > MAX_EDGES:
-        raise InputError(f"{path} is past the limit of {MAX_NODES:,} nodes and {MAX_EDGES:,} edges.")
+        raise InputError(
+            f"{path} cannot be read as {name}: {str(error).rstrip('.') or 'it ends too soon'}."
+        ) from error
 
 
 def _read_gml(path: Path) -> nx.Graph:
@@ -96,11 +95,8 @@ def _read_gml(path: Path) -> nx.Graph:
         text = re.sub(r"^\s*multigraph\s+\d", "", file.read(), flags=re.MULTILINE)
     graph = nx.parse_gml(re.sub(r"\bgraph\s*\[", r"\g<0> multigraph 1 ", text, count=1), label="id")
     labels = {node: str(label) for node, label in graph.nodes(data="label") if label is not None}
-    if len(set(labels.values())) < len(graph):
-        return graph
-    for _, values in graph.nodes(data=True):
-        del values["label"]
-    return nx.relabel_nodes(graph, labels)
+    # The attribute stays: in a tiny molecule, atom types can all differ too.
+    return nx.relabel_nodes(graph, labels) if len(set(labels.values())) == len(graph) else graph
 
 
 def _read_pajek(path: Path) -> nx.Graph:
@@ -117,7 +113,7 @@ def _read_pajek(path: Path) -> nx.Graph:
         raise ValueError(f"{listed.pop()} is not supported; save it with *Arcs or *Edges")
     heading, *vertices = sections[kinds.index("*vertices")]
     n_nodes = int(heading.split()[1])
-    _check_size(path, n_nodes)
+    check_graph_size(path, n_nodes)
     vertices = [f"*vertices {n_nodes}", *(vertices or (f"{i} {i}" for i in range(1, n_nodes + 1)))]
     graph = nx.MultiGraph(nx.parse_pajek(vertices))
     if len(graph) < n_nodes:
@@ -135,11 +131,13 @@ def _read_pajek(path: Path) -> nx.Graph:
 
 
 def _read_matrix_market(path: Path) -> nx.Graph:
-    n_rows, n_columns, n_entries, _, field, _ = scipy.io.mminfo(path)
+    with open_text(path) as file:
+        content = file.read().encode()  # SciPy takes neither a byte-order mark nor every kind of line end
+    n_rows, n_columns, n_entries, _, field, _ = scipy.io.mminfo(BytesIO(content))
     if n_rows != n_columns:
         raise ValueError(f"an adjacency matrix is square, and this one is {n_rows} × {n_columns}")
-    _check_size(path, n_rows, n_entries)
-    matrix = scipy.sparse.csr_array(scipy.io.mmread(path))
+    check_graph_size(path, n_rows, n_entries)
+    matrix = scipy.sparse.csr_array(scipy.io.mmread(BytesIO(content)))
     matrix.eliminate_zeros()
     present = matrix.astype(bool)
     graph = nx.DiGraph() if (present != present.T).nnz else nx.Graph()

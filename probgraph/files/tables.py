@@ -1,5 +1,6 @@
 """Tables of numbers, with their ids and labels."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ import pandas as pd
 
 from probgraph.errors import InputError
 from probgraph.files.cells import existing_file, open_text, split_lines, to_grid, workbook_rows
+from probgraph.files.limits import check_table_size
+from probgraph.files.spellings import as_shown, lookalike_notes
 
-MAX_CELLS = 500_000_000
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "?")
 _DECORATED_NUMBER = r"[-+−(]?[$€£]?\s?[-−]?\d[\d.,'’\s  ]*([eE][-+]?\d+)?\s?[%$€£)-]?"
+_GROUPED_NUMBER = r"[-+−]?[1-9]\d{0,2}([.,'’\s])\d{3}((\1\d{3})+|(\1\d{3})*(?!\1)[.,]\d+|(?<=['’\s]\d{3}))"
 # 1,234 could be a thousand and more; these cannot.
 _SURE_DECIMAL_COMMA = r"[-+−]?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?"
 
@@ -54,7 +57,7 @@ def read_table(
     else:
         wanted = {name: find_column(path, frame, name) for name in columns}
         ignored = [name for name in frame if name not in (label, id, *wanted.values())]
-    if decimal != "," and _has_decimal_commas(frame[list(wanted.values())]):
+    if decimal is None and _has_decimal_commas(frame[list(wanted.values())]):
         decimal = ","
         notes.append("Read commas as decimal marks.")
     parsed = {
@@ -73,7 +76,8 @@ def read_table(
     size = f"{len(features):,} rows, {features.shape[1]} numeric columns"
     summary = f"Read {path.name}: {size} ({_listed(features)})."
     ids = [str(row) for row in range(1, len(frame) + 1)] if id is None else _texts(frame[id])
-    return Table(features, ids, None if label is None else _texts(frame[label]), [summary, *notes])
+    labels = None if label is None else _texts(frame[label])
+    return Table(features, ids, labels, [summary, *notes, *lookalike_notes(labels or (), "labels")])
 
 
 def read_frame(
@@ -107,11 +111,11 @@ def find_column(path: Path, frame: pd.DataFrame, name: str) -> str:
 
 
 def _key(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return as_shown(name.replace("_", " ")).casefold()
 
 
-def _listed(names: Iterable[str], most: int = 14) -> str:
-    names = list(names)
+def _listed(names: Iterable[str]) -> str:
+    names, most = list(names), 14
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
@@ -127,14 +131,6 @@ def _check_no_totals(path: Path, frame: pd.DataFrame, features: pd.DataFrame) ->
         raise InputError(f"{path}, row {frame.index[-1]} is a row of totals. Remove it.")
 
 
-def _check_size(path: Path, cells: int) -> None:
-    if cells > MAX_CELLS:
-        raise InputError(
-            f"{path} has {cells:,} cells; the limit is {MAX_CELLS:,}. From Python, GTM fits memory-mapped "
-            "and Dask arrays of any length."
-        )
-
-
 def _read_npy(path: Path) -> pd.DataFrame:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
@@ -144,7 +140,7 @@ def _read_npy(path: Path) -> pd.DataFrame:
         raise InputError(
             f"{path} holds {array.dtype} of shape {array.shape}; a table is rows × columns of numbers."
         )
-    _check_size(path, array.size)
+    check_table_size(path, len(array), array.size)
     return pd.DataFrame(array).rename(columns=lambda position: f"column{position + 1}")
 
 
@@ -153,7 +149,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
     try:
         metadata = pyarrow.parquet.read_metadata(path)
-        _check_size(path, metadata.num_rows * metadata.num_columns)
+        check_table_size(path, metadata.num_rows, metadata.num_rows * metadata.num_columns)
         frame = pd.read_parquet(path)
     except pyarrow.ArrowException:
         raise InputError(f"{path} is damaged, or not a Parquet file.") from None
@@ -208,6 +204,16 @@ def _has_decimal_commas(frame: pd.DataFrame) -> bool:
     )
 
 
+def _advice(cell: str, decimal: str | None) -> str:
+    if re.fullmatch(_GROUPED_NUMBER, cell) or (decimal == "," and re.fullmatch(r"-?\d{1,3}\.\d{3}", cell)):
+        return "Save the numbers without thousands separators."
+    if re.fullmatch(_SURE_DECIMAL_COMMA, cell) or (decimal == "," and re.fullmatch(r"-?\d*\.\d+", cell)):
+        return "Use one decimal mark throughout the file, and no thousands separators."
+    if re.fullmatch(r"[-+−]?\d+,\d{3}", cell):
+        return "If commas are decimal marks, pass --decimal ','. If they separate thousands, remove them."
+    return "Correct it, or empty the cell."
+
+
 def _numbers(path: Path, column: pd.Series, decimal: str | None, required: bool) -> np.ndarray | None:
     """The column as floats, or None if it is text or empty and may be left out."""
     if pd.api.types.is_numeric_dtype(column):
@@ -222,14 +228,9 @@ def _numbers(path: Path, column: pd.Series, decimal: str | None, required: bool)
             if not required and 2 * numeric < (~missing).sum():
                 return None
             cell = cells[stray].iloc[0]
-            advice = (
-                "If commas are decimal marks, pass --decimal ','. Otherwise correct"
-                if "," in cell
-                else "Correct"
-            )
             raise InputError(
                 f"{path}, row {stray.idxmax()}, column {column.name!r}: {cell!r} is not a plain number. "
-                f"{advice} it, empty the cell, or --ignore the column."
+                f"{_advice(cell, decimal)}{'' if required else ' --ignore leaves the column out.'}"
             )
         values = parsed.to_numpy()
     if np.isinf(values).any():

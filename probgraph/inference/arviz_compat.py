@@ -17,6 +17,15 @@ def container(groups: dict[str, xr.Dataset]) -> Any:
     return az.from_datatree(tree) if az.__version__.startswith("0.") else tree
 
 
+def netcdf_bytes(posterior: Any) -> memoryview:
+    """Made in memory, since HDF5 does not recover from a failed write."""
+    tree = posterior if isinstance(posterior, xr.DataTree) else posterior.to_datatree()
+    encoding = {
+        node.path: {name: {"zlib": True} for name in node.data_vars} for node in tree.children.values()
+    }
+    return tree.to_netcdf(engine="h5netcdf", encoding=encoding)
+
+
 def group(posterior: Any, name: str) -> xr.Dataset:
     found = posterior[name]
     return found.to_dataset() if isinstance(found, xr.DataTree) else found

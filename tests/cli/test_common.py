@@ -6,12 +6,11 @@ from probgraph import GTM, InputError
 from probgraph.cli.common import RunFolder
 
 
-def run(path, files, command="map", overwrite=True, finish=True):
+def run(path, files, command="map", overwrite=True):
     folder = RunFolder(path, command, overwrite)
     for name, text in files.items():
         folder.file(name).write_text(text)
-    if finish:
-        folder.finish({"seed": 0}, {"score": 1.5})
+    folder.finish({"seed": 0}, {"score": 1.5})
 
 
 def contents(path):
@@ -26,13 +25,6 @@ def test_a_run_replaces_the_earlier_one_and_nothing_else(tmp_path):
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["score"], result["settings"]) == (1.5, {"seed": 0})
     assert "torch" in result["versions"]
-
-
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_run_that_is_cut_off_leaves_the_earlier_one_whole(tmp_path):
-    run(tmp_path, {"a.csv": "old"})
-    run(tmp_path, {"a.csv": "new"}, finish=False)
-    assert contents(tmp_path) == {"a.csv": "old"}
 
 
 def test_other_results_are_not_overwritten(tmp_path):

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 import probgraph
-from probgraph import OSBM
+from probgraph import OSBM, InputError
+from probgraph.cli.communities_files import read_features, read_start
 
 ODD_IDS = ["=1+1", "<script>", r"$\x$", "007", "7", "NA"]
 
@@ -113,3 +114,14 @@ def test_the_papers_updates_keep_its_yeast_clusters(cli, shared_data, tmp_path, 
     cli("communities", graph, "--directed", "--bound", "pairwise", "--init", table, "--out", tmp_path)
     pairs = zip(read_communities(table), read_communities(tmp_path / "communities.txt"), strict=True)
     assert all(len(given & kept) >= 0.85 * len(given | kept) for given, kept in pairs)
+
+
+def test_side_files_as_people_save_them(tmp_path):
+    nodes, file = ["Zoë", "Al B", "7"], tmp_path / "side.txt"
+    file.write_text("\ufeff Zoe\u0308 \tAl B\t\r\n\r\n7\r\n", encoding="utf-8")
+    assert read_start(str(file), nodes).tolist() == [[True, False], [True, False], [False, True]]
+    file.write_text("Age;Node\n3,5;7\n1,5;Zoe\u0308\n2,5;Al B\n", encoding="utf-8")
+    assert read_features(file, nodes).tolist() == [[1.5], [2.5], [3.5]]
+    file.write_text("who,age\n7,3\nZoë,\nAl B,2\n", encoding="utf-8")
+    with pytest.raises(InputError, match="node 'Zoë' has no 'age'"):
+        read_features(file, nodes)

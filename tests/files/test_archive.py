@@ -32,7 +32,9 @@ def test_cut_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(archive, "FORMAT_VERSION", 99)
         write_archive(tmp_path / "newer", {})
+    write_archive(tmp_path / "partial", {"kind": "GTM", "settings": {}, "state": {}})
     messages = {
+        "partial": "damaged",
         "cut": "cut short",
         "foreign": "not saved by",
         "newer": "Upgrade",

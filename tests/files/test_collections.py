@@ -7,7 +7,7 @@ import pytest
 import torch_geometric.datasets
 
 from probgraph import InputError
-from probgraph.files import cells
+from probgraph.files import limits
 from probgraph.files.collections import read_collection
 from probgraph.files.splits import parse_splits, read_splits
 from tests.nn.graph_samples import rings_and_stars, write_tu
@@ -88,7 +88,7 @@ def test_bad_zips_are_refused(tu, tmp_path, monkeypatch):
     (tmp_path / "cut.zip").write_bytes(b"PK\x03\x04")
     with pytest.raises(InputError, match="cannot be unpacked"):
         read_collection(tmp_path / "cut.zip")
-    monkeypatch.setattr(cells, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_BYTES", 100)
     with pytest.raises(InputError, match="unpacks to"):
         read_collection(shutil.make_archive(tmp_path / "large", "zip", tu))
 
@@ -182,3 +182,18 @@ def test_bad_splits_are_named(folds, message):
 def test_real_collections(shared_data, name, counts):
     graphs = read_collection(shared_data / "tu" / f"{name}.zip").graphs
     assert (len(graphs), sum(g.n_nodes for g in graphs), sum(g.arcs.shape[1] for g in graphs) / 2) == counts
+
+
+def test_a_tiny_molecule_keeps_gml_labels_that_all_differ(tmp_path):
+    for name, atoms in {"monoxide": "CO", "water": "HOH"}.items():
+        nodes = " ".join(f'node [ id {at} label "{atom}" ]' for at, atom in enumerate(atoms))
+        (tmp_path / f"{name}.gml").write_text(f"graph [ {nodes} edge [ source 0 target 1 ] ]")
+    assert ["".join(g.attributes["label"][:, 0]) for g in read_collection(tmp_path).graphs] == ["CO", "HOH"]
+
+
+def test_accents_in_file_names_and_labels_that_look_alike(folder):
+    (folder / "b.graphml").rename(folder / "e\u0301.graphml")
+    (folder / "labels.csv").write_text("file,label\né.graphml,toxic\n7,Toxic\n", encoding="utf-8")
+    collection = read_collection(folder)
+    assert_same_graphs(collection, [GRAPHS[3], GRAPHS[1]])
+    assert any("'toxic' and 'Toxic'" in note for note in collection.notes)

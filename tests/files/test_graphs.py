@@ -4,6 +4,7 @@ import pytest
 
 from probgraph import InputError, read_graph
 from probgraph.files.graphs import read_pairs
+from probgraph.files.spellings import find_nodes
 
 PATH_EDGES = [("a", "b"), ("b", "c"), ("c", "d")]
 
@@ -91,7 +92,10 @@ def test_a_file_can_say_that_it_is_directed(read, text):
     assert not read(text, directed=False).is_directed()
 
 
-@pytest.mark.parametrize("listing", ["Far Away\nb\na\n", "Label,Id\nx,Far Away\ny,b\nz,a\n"])
+@pytest.mark.parametrize(
+    "listing",
+    ["Far Away\nb\na\n", "Label,Id\nx,Far Away\ny,b\nz,a\n", "My nodes\nId,Age\nFar Away,1\nb,2\na,3\n"],
+)
 def test_node_list_adds_isolated_nodes_and_sets_the_order(read, tmp_path, listing):
     (tmp_path / "nodes.csv").write_text(listing)
     assert list(read("a b\n", nodes=tmp_path / "nodes.csv")) == ["Far Away", "b", "a"]
@@ -147,3 +151,45 @@ def test_published_files(shared_data, name, nodes, edges, directed):
     graph = read_graph(shared_data / "formats" / name)
     assert (len(graph), graph.number_of_edges()) == (nodes, edges)
     assert directed in (None, graph.is_directed())
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("Zoë", "Zoe\u0308"),
+        ("A B", "A\xa0B"),
+        ("ann", "Ann"),
+        ("ann", "ann."),
+        ("an", "ａｎ"),
+        ("12", "12.0"),
+        ("1004", "1,004"),
+        ("7", "007"),
+    ],
+)
+def test_ids_that_look_alike_stay_apart_and_are_pointed_out(read, one, other):
+    graph = read(f"source;target\n{one};x\nx;{other}\n")
+    assert list(graph) == [one, "x", other]
+    assert graph.graph["notes"][-1].startswith("Kept apart node ids that look alike: 1,")
+
+
+def test_ids_that_differ_get_no_note(read):
+    assert len(read("1 10\n10 -1\n1.5 15\n12345678901234567890 12345678901234567891\n").graph["notes"]) == 1
+
+
+def test_another_file_finds_nodes_by_what_a_reader_sees():
+    assert find_nodes(["Zoe\u0308", "A\xa0B", "7"], ["Zoë", "A B", 7], "pairs") == ["Zoë", "A B", 7]
+    with pytest.raises(InputError, match=r"pairs: node '007' is not in the graph\. Compare '007' and '7'"):
+        find_nodes(["007"], ["7"], "pairs")
+
+
+def test_a_node_table_needs_every_id(read, tmp_path):
+    (tmp_path / "nodes.csv").write_text("id,age\na,1\n,2\n")
+    with pytest.raises(InputError, match="line 3 lacks a node id"):
+        read("a b\n", nodes=tmp_path / "nodes.csv")
+
+
+@pytest.mark.parametrize(("mark", "end"), [("\ufeff", "\r\n"), ("", "\r")])
+def test_matrix_market_as_editors_save_it(read, mark, end):
+    lines = "%%MatrixMarket matrix coordinate pattern symmetric", "3 3 1", "2 1", ""
+    graph = read(mark + end.join(lines), "g.mtx")
+    assert (list(graph), list(graph.edges)) == (["1", "2", "3"], [("1", "2")])

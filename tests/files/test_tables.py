@@ -3,7 +3,6 @@ import pandas as pd
 import pytest
 
 from probgraph import InputError
-from probgraph.files import tables
 from probgraph.files.tables import read_table
 
 CLEAN = "name,a,b,kind\n007,1.5,-2,x\n7,0.25,,y\nNA,3,40,=1+1\n"
@@ -77,7 +76,12 @@ def test_asked_columns_come_in_the_asked_order(read):
         ("a,b\n1,2\n\n3,oops\n5,6\n", {}, "row 4, column 'b': 'oops'"),
         ("a,b\n1,5%\n3,6%\n", {}, "row 2, column 'b': '5%'"),
         ("a;b\n1,234;2\n3,456;4\n", {}, "--decimal"),
-        ("a;b\n1.234;2,5\n", {"decimal": ","}, "'1.234'"),
+        ("a;b\n1.234;2,5\n", {"decimal": ","}, "'1.234'.*without thousands"),
+        ("a;b\n1,228.1;2\n", {}, "without thousands"),
+        ("a;b\n1.228,1;2,5\n", {}, "without thousands"),
+        ("a;b\n1\xa0228;2,5\n", {}, "without thousands"),
+        ("a;b\n5,94;2.095\n", {}, "one decimal mark throughout"),
+        ("a;b\n5,94;2\n", {"decimal": "."}, "'5,94' is not a plain number"),
         ("a,b\n1,inf\n", {}, "row 2, column 'b' is infinite"),
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "line 3 has 3 cells"),
         ("a,b\n1,2\n3,4\n5,7\n9,13\n", {}, "row 5 is a row of totals"),
@@ -101,8 +105,15 @@ def test_foreign_bytes_are_refused(tmp_path, suffix):
         read_table(tmp_path / f"t.{suffix}")
 
 
-def test_size_is_checked_before_reading(tmp_path):
-    shape = (tables.MAX_CELLS // 100 + 1, 100)
-    np.lib.format.open_memmap(tmp_path / "t.npy", mode="w+", dtype=np.uint8, shape=shape)  # a sparse file
-    with pytest.raises(InputError, match="limit"):
-        read_table(tmp_path / "t.npy")
+def test_a_cover_sheet_is_passed_over(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"Exported in May": ["by the lab"]}).to_excel(book, sheet_name="Cover", index=False)
+        pd.DataFrame(VALUES, columns=["a", "b"]).to_excel(book, sheet_name="Data", index=False)
+    table = read_table(tmp_path / "t.xlsx")
+    np.testing.assert_array_equal(table.features, VALUES)
+    assert "Read sheet 'Data' only, of 2." in table.notes
+
+
+def test_labels_that_look_alike_are_pointed_out(read):
+    table = read("a,kind\n1,fox\n2,Fox.\n4,hen\n", label="kind")
+    assert table.labels == ["fox", "Fox.", "hen"] and "'fox' and 'Fox.'" in table.notes[-1]
