@@ -1,6 +1,7 @@
 """What every estimator shares: saving and loading."""
 
 import os
+from inspect import signature
 from numbers import Integral
 from typing import Any
 
@@ -22,8 +23,10 @@ class Estimator(BaseEstimator):
         del settings["device"]
         if not isinstance(settings["random_state"], Integral):
             settings["random_state"] = None
-        kind = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in _SAVED_KINDS)
-        write_archive(path, {"kind": kind, "settings": settings, "state": self._export_state()})
+        # A subclass is saved as the class that `load` can build, without its own settings.
+        kind = next(cls for cls in type(self).__mro__ if cls.__name__ in _SAVED_KINDS)
+        settings = {name: settings[name] for name in signature(kind).parameters if name in settings}
+        write_archive(path, {"kind": kind.__name__, "settings": settings, "state": self._export_state()})
 
     def _export_state(self) -> dict[str, Any]:
         """Everything that `fit` learnt, in the types that `write_archive` takes."""
@@ -39,6 +42,9 @@ def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
     saved = read_archive(path)
     if saved.get("kind") not in _SAVED_KINDS:
         raise InputError(f"{path} does not hold a probgraph estimator.")
-    estimator = getattr(probgraph, saved["kind"])(**saved["settings"], device=device)
-    estimator._restore_state(saved["state"])
+    try:
+        estimator = getattr(probgraph, saved["kind"])(**saved["settings"], device=device)
+        estimator._restore_state(saved["state"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or a newer probgraph saved it: {error!r}.") from error
     return estimator

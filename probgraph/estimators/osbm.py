@@ -216,7 +216,13 @@ class OSBM(PosteriorMixin, Estimator):
 
     def _export_state(self) -> dict[str, Any]:
         data = self.data_
+        # The settings may have been changed since the fit.
+        of_model = {
+            name: getattr(self.model_, name) for name in ("structure", "weight_scale", "proportion_prior")
+        }
+        of_guide = {name: getattr(self.guide_, name) for name in ("bound", "estimate", "n_candidates")}
         return {
+            "fitted_with": of_model | of_guide,
             "graph": {
                 "nodes": len(data.nodes) if data.nodes == range(data.n) else self.nodes_,
                 "edges": data.edges,
@@ -240,7 +246,7 @@ class OSBM(PosteriorMixin, Estimator):
         graph, device = state["graph"], resolve_device(self.device)
         nodes = range(graph["nodes"]) if isinstance(graph["nodes"], int) else graph["nodes"]
         data = GraphData(**{**graph, "nodes": nodes}).to(device)
-        model, guide = build(self, state["n_clusters"], data)
+        model, guide = build(OSBM(**state["fitted_with"]), state["n_clusters"], data)
         guide.layout = model.layout
         if any(name.startswith("encoder.") for name in state["guide"]):
             with seeded(0, device):  # building it draws weights, which the saved ones replace

@@ -11,11 +11,11 @@ import torch
 from probgraph.errors import InputError, check_choice
 from probgraph.inference.osbm_amortized import STEPS, fit_globals, train_encoder
 from probgraph.inference.osbm_search import Run, Search, begin, spare_clusters
-from probgraph.inference.osbm_selection import select_clusters
+from probgraph.inference.osbm_selection import Selection, select_clusters
 from probgraph.inference.osbm_starts import KINDS, Starts
 from probgraph.inference.osbm_updates import Problem
 from probgraph.inference.svi import maximize_elbo
-from probgraph.models.osbm import OSBMGuide, OSBMModel
+from probgraph.models.osbm import MAX_CLUSTERS, OSBMGuide, OSBMModel
 from probgraph.models.osbm_data import GraphData
 from probgraph.models.osbm_edges import check_pairwise_size
 from probgraph.progress import progress_bar
@@ -49,6 +49,8 @@ def check_settings(osbm: "OSBM") -> None:
     for name in ("max_iter", "n_init", "max_clusters"):
         if not _is_count(getattr(osbm, name)):
             raise InputError(f"{name} must be a positive whole number; got {getattr(osbm, name)!r}.")
+    if (most := int(osbm.max_clusters if osbm.n_clusters == "auto" else osbm.n_clusters)) > MAX_CLUSTERS:
+        raise InputError(f"A block model takes at most {MAX_CLUSTERS} clusters; got {most:,}.")
     if not (isinstance(osbm.tol, Real) and 0 <= float(osbm.tol) < np.inf):
         raise InputError(f"tol must be zero or more; got {osbm.tol!r}.")
     if osbm.guide == "graph" and osbm.method == "cavi":
@@ -72,11 +74,14 @@ def fit_settings(osbm: "OSBM", data: GraphData, seed: int) -> Fitted:
     """The caller seeds torch."""
     _check_graph(osbm, data)
     with torch.no_grad(), progress_bar("Fitting", None, osbm.progress) as advance:
-        problem, run, evidence, pruned = _search(
-            osbm, data, Search(Starts(data, seed), osbm.max_iter, osbm.tol, advance)
-        )
+        search = Search(Starts(data, seed), osbm.max_iter, osbm.tol, advance)
+        problem, run, selection = _search(osbm, data, search)
     if osbm.guide == "graph" and problem.layout.n_clusters:
-        return _fit_encoder(osbm, problem, run, evidence, pruned)
+        fitted = _fit_encoder(osbm, problem, run, selection)
+        # On a dense graph an encoder left to itself can settle on little more than a core and its periphery.
+        if selection and run is None and 2 * fitted.model.n_clusters < problem.layout.n_clusters:
+            return _fit_encoder(osbm, problem, selection.run, selection)
+        return fitted
     assert run is not None
     model, guide = build(osbm, problem.layout.n_clusters, data)
     if osbm.method == "svi":
@@ -87,21 +92,21 @@ def fit_settings(osbm: "OSBM", data: GraphData, seed: int) -> Fitted:
     else:
         run.updates.write_to(guide)
         history, converged = run.updates.history, run.updates.converged
+    evidence, pruned = (selection.evidence, selection.pruned) if selection else ({}, {})
     return Fitted(model, guide, history, converged, run.kind, evidence, pruned)
 
 
-def _search(osbm: "OSBM", data: GraphData, search: Search) -> tuple[Problem, Run | None, dict, dict]:
+def _search(osbm: "OSBM", data: GraphData, search: Search) -> tuple[Problem, Run | None, Selection | None]:
     """The closed-form fit, and what "auto" found. No run means that an encoder is to start from scratch."""
     if not isinstance(osbm.init, str):
         given = given_start(osbm, data)
         problem = Problem.of(*build(osbm, given.shape[1], data), data)
-        return problem, search.finish(begin(problem, "given", given)), {}, {}
+        return problem, search.finish(begin(problem, "given", given)), None
     is_auto = osbm.n_clusters == "auto"
     size = min(osbm.max_clusters, data.n // 2) if is_auto else int(osbm.n_clusters)
     problem = Problem.of(*build(osbm, size, data), data)
-    run, evidence, pruned = (
-        select_clusters(search, problem, osbm.init, osbm.n_init, size) if is_auto else (None, {}, {})
-    )
+    selection = select_clusters(search, problem, osbm.init, osbm.n_init, size) if is_auto else None
+    run = selection.run if selection else None
     if run is not None:
         problem = problem.with_clusters(run.updates.layout.n_clusters)
     if (
@@ -116,36 +121,27 @@ def _search(osbm: "OSBM", data: GraphData, search: Search) -> tuple[Problem, Run
         run = search.best(problem, osbm.init, osbm.n_init)
     elif (problem.bound, problem.bayes) != ("pattern", True):
         run = search.finish(begin(problem, run.kind, run.updates.factor.mean))
-    return problem, run, evidence, pruned
+    return problem, run, selection
 
 
-def _fit_encoder(osbm: "OSBM", problem: Problem, run: Run | None, evidence: dict, pruned: dict) -> Fitted:
+def _fit_encoder(osbm: "OSBM", problem: Problem, run: Run | None, selection: Selection | None) -> Fitted:
     size, steps = problem.layout.n_clusters, min(osbm.max_iter, STEPS)
     encoder = new_encoder(problem.data, size, own_signal=run is not None)
     with torch.enable_grad(), progress_bar("Training the graph guide", steps - 1, osbm.progress) as advance:
         history = train_encoder(encoder, problem, None if run is None else run.updates, steps - 1, advance)
-    if evidence:
+    evidence, pruned = (selection.evidence, dict(selection.pruned)) if selection else ({}, {})
+    if selection:
         empty, duplicate = spare_clusters(encoder().sigmoid())
         kept = [q for q in range(size) if q not in empty + duplicate]
-        pruned = {
-            **pruned,
-            "empty": pruned["empty"] + len(empty),
-            "duplicate": pruned["duplicate"] + len(duplicate),
-        }
+        pruned["empty"] += len(empty)
+        pruned["duplicate"] += len(duplicate)
         encoder.keep_clusters(kept)
         problem = problem.with_clusters(len(kept))
     model, guide = build(osbm, problem.layout.n_clusters, problem.data)
     guide.encoder, updates = encoder, fit_globals(encoder, problem)
     updates.write_to(guide)
-    return Fitted(
-        model,
-        guide,
-        [*history, updates.elbo],
-        steps == STEPS,
-        "random" if run is None else run.kind,
-        evidence,
-        pruned,
-    )
+    start = "random" if run is None else run.kind
+    return Fitted(model, guide, [*history, updates.elbo], steps == STEPS, start, evidence, pruned)
 
 
 def _check_graph(osbm: "OSBM", data: GraphData) -> None:

@@ -10,7 +10,6 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from probgraph.inference.osbm_pairwise import PairwiseUpdates
 from probgraph.inference.osbm_pattern import PatternUpdates
 from probgraph.inference.osbm_updates import Problem, Updates
-from probgraph.models.osbm_data import both_ways
 from probgraph.models.osbm_edges import edge_statistic
 from probgraph.models.osbm_memberships import BernoulliFactor, expected_log_prior
 from probgraph.models.osbm_weights import augment
@@ -32,8 +31,6 @@ class RelaxedELBO:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, data = problem, problem.data
-        hidden = data.unobserved if data.directed else both_ways(data.unobserved)
-        self.skipped = torch.cat([torch.arange(data.n, device=data.device).expand(2, -1), hidden], dim=1)
         self.n_columns = min(data.n, max(64, _SCORED_PAIRS // data.n))
 
     def __call__(self, logits: Tensor, weights: Tensor) -> Tensor:
@@ -48,7 +45,7 @@ class RelaxedELBO:
     def log_likelihood(self, memberships: Tensor, weights: Tensor) -> Tensor:
         data, layout = self.problem.data, self.problem.layout
         first, matrix = augment(memberships), layout.to_matrix(weights)
-        sent, (i, j) = first @ matrix, self.skipped
+        sent, (i, j) = first @ matrix, data.skipped
         columns = first[torch.randperm(data.n, device=data.device)[: self.n_columns]]
         cost = softplus(sent @ columns.T).sum() * (data.n / self.n_columns)
         cost = cost - softplus((sent[i] * first[j]).sum(1)).sum()

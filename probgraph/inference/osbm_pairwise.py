@@ -7,7 +7,6 @@ from torch import Tensor
 
 from probgraph.inference.osbm_pattern import PatternUpdates
 from probgraph.inference.osbm_updates import ROUNDING, Problem, Updates
-from probgraph.models.osbm_data import both_ways
 from probgraph.models.osbm_edges import best_xi, edge_statistic, jj_lambda, softplus_bound
 from probgraph.models.osbm_memberships import CHUNK, BernoulliFactor
 from probgraph.models.osbm_weights import Moments
@@ -48,14 +47,9 @@ class PairwiseUpdates(Updates):
         square = torch.outer(self.mean, self.mean)
         return square if self.covariance is None else square + self.covariance
 
-    def _skipped(self) -> Tensor:
-        """The ordered pairs that the likelihood leaves out."""
-        hidden = self.data.unobserved if self.data.directed else both_ways(self.data.unobserved)
-        return torch.cat([torch.arange(self.data.n, device=hidden.device).expand(2, -1), hidden], dim=1)
-
     def _update_xi(self) -> float:
         """Set every λ(ξ_ij) at its optimum, and return the bound on the log likelihood."""
-        nodes, layout, skipped = self.factor.moments(), self.layout, self._skipped()
+        nodes, layout, skipped = self.factor.moments(), self.layout, self.data.skipped
         coupled = layout.couple(self._square(), nodes)
         sent = nodes.first @ layout.to_matrix(self.mean)
         cost, step = self.mean.new_zeros(()), max(1, CHUNK // (8 * self.data.n))
@@ -76,7 +70,7 @@ class PairwiseUpdates(Updates):
         """Given ξ the bound is quadratic in the weights."""
         nodes, layout = self.factor.moments(), self.layout
         total = nodes.first.sum(0)
-        observed = layout.share * (torch.outer(total, total) - edge_statistic(nodes.first, self._skipped()))
+        observed = layout.share * (torch.outer(total, total) - edge_statistic(nodes.first, self.data.skipped))
         linear = layout.fold(edge_statistic(nodes.first, self.data.edges) - observed / 2)
         root = self.precision(2 * layout.share * layout.curvature(self.lambdas, nodes))
         self.mean = torch.cholesky_solve(linear[:, None], root)[:, 0]

@@ -62,6 +62,12 @@ class GraphData:
         return self.n * (self.n - 1) // (1 if self.directed else 2) - self.unobserved.shape[1]
 
     @cached_property
+    def skipped(self) -> Tensor:
+        """The ordered pairs (2, ·) that the likelihood leaves out: loops, and the unobserved."""
+        hidden = self.unobserved if self.directed else both_ways(self.unobserved)
+        return torch.cat([torch.arange(self.n, device=self.device).expand(2, -1), hidden], dim=1)
+
+    @cached_property
     def adjacency(self) -> Tensor:
         """The value of the observed site."""
         return adjacency_tensor(self.edges, self.n, self.directed)

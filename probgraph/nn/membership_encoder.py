@@ -10,6 +10,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from probgraph.inference.osbm_neighbours import csr_tensor
 from probgraph.models.osbm_data import GraphData, both_ways
 
+_DROPOUT = 0.5
 _FIRST_LOGIT = -2.0  # few members at first, so that clusters which the graph does not call for stay empty
 
 
@@ -22,14 +23,7 @@ class MembershipEncoder(nn.Module):
 
     features: Tensor | None
 
-    def __init__(
-        self,
-        data: GraphData,
-        n_clusters: int,
-        own_signal: bool = False,
-        hidden: int = 128,
-        dropout: float = 0.5,
-    ) -> None:
+    def __init__(self, data: GraphData, n_clusters: int, own_signal: bool = False, hidden: int = 128) -> None:
         super().__init__()
         links = both_ways(GraphData.from_rows(data.nodes, data.edges, False).edges)
         looped, weights = gcn_norm(links, num_nodes=data.n)
@@ -44,7 +38,7 @@ class MembershipEncoder(nn.Module):
         self.register_buffer("features", _unit_rows(data.features), persistent=False)
         self.from_features = None if self.features is None else _linear(self.features.shape[1], hidden)
         norm = nn.BatchNorm1d(hidden, affine=False, track_running_stats=False)
-        self.between = nn.Sequential(nn.ReLU(), norm, nn.Dropout(dropout))
+        self.between = nn.Sequential(nn.ReLU(), norm, nn.Dropout(_DROPOUT))
         self.output = _linear(hidden, n_clusters)
         self.own_output = _linear(hidden, n_clusters) if own_signal else None
         nn.init.constant_(self.output.bias, _FIRST_LOGIT)

@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 import probgraph
 from probgraph import OSBM, InputError
 from probgraph.inference.elbo import JaakkolaJordanELBO
+from probgraph.inference.osbm_amortized import train_encoder
 from probgraph.inference.osbm_search import Search, begin
 from probgraph.inference.osbm_starts import Starts
 from probgraph.inference.osbm_updates import Problem
@@ -197,6 +198,25 @@ def test_the_graph_guide_recovers_planted_clusters_and_reports_pyros_elbo():
     assert bit_error(truth, osbm.memberships_) < 0.02
     assert osbm.guide_.membership_logits is None
     assert pyro_elbo(osbm) == pytest.approx(osbm.elbo_)
+
+
+def test_auto_keeps_its_clusters_when_an_encoder_from_scratch_loses_them(monkeypatch):
+    def collapsing(encoder, problem, start, steps, advance):
+        if start is not None:
+            return train_encoder(encoder, problem, start, steps, advance)
+        torch.nn.init.constant_(encoder.eval().output.bias, -100)
+        return []
+
+    monkeypatch.setattr("probgraph.inference.osbm_search.Search.agreed", lambda *_: None)
+    monkeypatch.setattr("probgraph.estimators.osbm_fitting.train_encoder", collapsing)
+    graph, truth = planted(directed=False)
+    osbm = OSBM(guide="graph", max_clusters=2, random_state=0).fit(graph)
+    assert bit_error(truth, osbm.memberships_) < 0.02
+
+
+def test_settings_changed_since_the_fit_do_not_change_the_saved_fit(karate, tmp_path):
+    deepcopy(karate[1]).set_params(structure="full", estimate="point").save(tmp_path / "model")
+    assert probgraph.load(tmp_path / "model").missing_links(5).equals(karate[1].missing_links(5))
 
 
 def test_the_graph_guide_learns_from_features():
