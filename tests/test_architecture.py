@@ -30,8 +30,11 @@ def test_imports_run_one_way(package):
 @pytest.mark.parametrize(
     ("code", "also_absent"),
     [
-        ("import probgraph.cli.app", {"torch", "pandas"}),
-        ("from probgraph import GTM, OSBM, read_graph", set()),
+        ("from probgraph.cli.app import app; app(['--help'], standalone_mode=False)", {"torch", "pandas"}),
+        (
+            "from probgraph import GTM, OSBM, read_graph; GTM(max_iter=2, tol=0).fit([[0], [1], [3]])",
+            {"dask"},
+        ),
     ],
 )
 def test_heavy_libraries_wait_until_they_are_needed(code, also_absent):

@@ -15,12 +15,14 @@ from scipy.spatial import KDTree
 
 from probgraph.plots.canvas import axes_or_new, literal
 
+__all__ = ["plot_adjacency", "plot_evidence", "plot_network", "plot_overlaps", "plot_weights"]
+
 _NONE = "0.82"
 _PIXELS = 400
 _DRAWN_NODES, _DRAWN_EDGES, _NAMED_NODES = 400, 4_000, 12
 
 
-def plot_adjacency(osbm: Any, ax: Axes | None = None) -> Axes:
+def plot_adjacency(osbm: Any, *, ax: Axes | None = None) -> Axes:
     """The adjacency matrix ordered by pattern, beside the memberships. A large one shows densities."""
     ax = axes_or_new(ax, (7.4, 6.8))
     members, matrix = osbm.memberships_ > 0.5, osbm.data_.to_scipy()
@@ -42,7 +44,7 @@ def plot_adjacency(osbm: Any, ax: Axes | None = None) -> Axes:
         title=f"{n:,} nodes, ordered by their clusters", xlabel="target" if osbm.data_.directed else "node"
     )
     if n_clusters:
-        colours = np.tile(cluster_colours(n_clusters), (side, 1, 1))
+        colours = np.tile(_cluster_colours(n_clusters), (side, 1, 1))
         colours[..., 3] = (cells @ osbm.memberships_ / sizes[:, None]).clip(0, 1)
         width = min(0.03 * n_clusters, 0.3)
         strip = ax.inset_axes((-width - 0.01, 0, width, 1))
@@ -53,7 +55,7 @@ def plot_adjacency(osbm: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_weights(osbm: Any, ax: Axes | None = None) -> Axes:
+def plot_weights(osbm: Any, *, ax: Axes | None = None) -> Axes:
     """W̃ as a heatmap. The bias is written out, and kept off the colour scale, which it would swamp."""
     ax = axes_or_new(ax)
     weights = osbm.weights_.copy()
@@ -79,7 +81,7 @@ def plot_weights(osbm: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_network(osbm: Any, ax: Axes | None = None) -> Axes:
+def plot_network(osbm: Any, *, ax: Axes | None = None) -> Axes:
     """The graph with a pie for each node, a slice for each of its clusters. A large one shows a sample."""
     ax = axes_or_new(ax, (9.0, 8.0))
     members, matrix = osbm.memberships_ > 0.5, osbm.data_.to_scipy()
@@ -94,7 +96,7 @@ def plot_network(osbm: Any, ax: Axes | None = None) -> Axes:
     drawn = np.random.default_rng(0).permutation(links)[:_DRAWN_EDGES]
     opacity = float(np.clip(8 / np.sqrt(len(drawn) + 1), 0.1, 0.6))
     ax.add_collection(LineCollection(list(positions[drawn]), colors="0.35", linewidths=0.5, alpha=opacity))
-    colours, slices = cluster_colours(members.shape[1]), []
+    colours, slices = _cluster_colours(members.shape[1]), []
     for centre, radius, pattern in zip(positions, radii, members[rows], strict=True):
         own = list(colours[pattern]) or [_NONE]
         angles = np.linspace(90, 450, len(own) + 1)
@@ -126,7 +128,7 @@ def plot_network(osbm: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_overlaps(osbm: Any, ax: Axes | None = None, top: int = 25) -> Axes:
+def plot_overlaps(osbm: Any, *, ax: Axes | None = None, top: int = 25) -> Axes:
     """How many nodes have each exact combination of clusters: the commonest, overlaps before single ones."""
     ax = axes_or_new(ax, (7.0, 6.4))
     members = np.pad(osbm.memberships_ > 0.5, ((0, 0), (0, 1)))  # so that no clusters still gives a column
@@ -137,7 +139,7 @@ def plot_overlaps(osbm: Any, ax: Axes | None = None, top: int = 25) -> Axes:
     is_overlap = members[examples[order]].sum(1) > 1
     singles = order[~is_overlap][: max(top // 3, top - is_overlap.sum())]
     chosen = [*order[is_overlap][: top - len(singles)], *singles]
-    colours, names = cluster_colours(members.shape[1] - 1), []
+    colours, names = _cluster_colours(members.shape[1] - 1), []
     for row, pattern in enumerate(chosen):
         own, count = np.flatnonzero(members[examples[pattern]]), counts[pattern]
         ax.barh(row, count / len(own), left=np.arange(len(own)) * count / len(own), color=colours[own])
@@ -155,7 +157,7 @@ def plot_overlaps(osbm: Any, ax: Axes | None = None, top: int = 25) -> Axes:
     return ax
 
 
-def plot_evidence(osbm: Any, ax: Axes | None = None) -> Axes:
+def plot_evidence(osbm: Any, *, ax: Axes | None = None) -> Axes:
     """The curve by which ``n_clusters="auto"`` chose."""
     ax = axes_or_new(ax, (6.4, 4.2))
     sizes, values = np.array(list(osbm.evidence_)), np.array(list(osbm.evidence_.values()))
@@ -169,7 +171,7 @@ def plot_evidence(osbm: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def cluster_colours(n_clusters: int) -> np.ndarray:
+def _cluster_colours(n_clusters: int) -> np.ndarray:
     """(Q, 4) RGBA. Grey is left out: it marks nodes in no cluster."""
     paired = [c for k, c in enumerate(colormaps["tab20"](np.arange(20))) if k // 2 != 7]
     listed = [*paired[::2], *paired[1::2], *colormaps["tab20b"](np.arange(20) * 9 % 20)]

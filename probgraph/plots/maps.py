@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from scipy.spatial import KDTree
 
 from probgraph.errors import InputError
 from probgraph.plots.canvas import axes_or_new, literal
@@ -32,9 +33,33 @@ _MAX_LINKS = 5_000
 _OTHER = (0.75, 0.75, 0.75)
 
 
-def plot_means(gtm: Any, X: Any, labels: Any = None, *, ax: Axes | None = None) -> Axes:
-    """Each row at its posterior mean, coloured by a class or a number."""
-    return _scatter(_map_axes(gtm, ax, "Posterior means"), np.asarray(gtm.transform(X)), labels)
+def plot_means(gtm: Any, X: Any, labels: Any = None, *, spread: bool = True, ax: Axes | None = None) -> Axes:
+    """Each row at its posterior mean, coloured by a class or a number.
+
+    In many dimensions a posterior sits on one node. Where such rows would hide a quarter of all, ``spread``
+    draws them in a disc around their node, and the title says so.
+    """
+    means = np.asarray(gtm.transform(X))
+    places = _spread_piles(gtm, means) if spread and means.shape[1] == 2 else None
+    if places is None:
+        return _scatter(_map_axes(gtm, ax, "Posterior means"), means, labels)
+    return _scatter(_map_axes(gtm, ax, "Posterior means (rows on one node spread out)"), places, labels)
+
+
+def _spread_piles(gtm: Any, means: np.ndarray) -> np.ndarray | None:
+    spacing = min(2 / (max(gtm.model_.grid) - 1), 0.11)  # wider discs would cross the frame
+    distances, nodes = KDTree(gtm.lattice_).query(means)
+    rows = np.flatnonzero(distances < 0.15 * spacing)
+    piles = pd.Series(rows).groupby(nodes[rows])
+    rank, size = piles.cumcount().to_numpy(), piles.transform("size").to_numpy()
+    if np.count_nonzero(rank) <= len(means) / 4:
+        return None
+    # A sunflower's pattern, which packs evenly. All but the largest piles share one density.
+    radius = 0.5 * spacing * np.sqrt((rank + 0.5) / np.maximum(size, np.quantile(size, 0.75)))
+    offsets = radius * np.exp(1j * np.pi * (3 - 5**0.5) * rank)
+    spread = means.copy()
+    spread[rows] = gtm.lattice_[nodes[rows]] + np.column_stack([offsets.real, offsets.imag])
+    return spread
 
 
 def plot_modes(gtm: Any, X: Any, labels: Any = None, *, ax: Axes | None = None) -> Axes:

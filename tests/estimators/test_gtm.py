@@ -1,8 +1,6 @@
 import copy
 import pickle
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -241,14 +239,6 @@ def test_stopping_early_is_reported(rows):
         assert not GTM(**SMALL, max_iter=3).fit(rows).converged_
     with pytest.raises(NotFittedError):
         GTM().inverse_transform([[0, 0]])
-
-
-def test_fitting_loads_no_heavy_library():
-    code = (
-        "import sys, numpy, probgraph; probgraph.GTM(max_iter=2, tol=0).fit(numpy.eye(5));"
-        "print([name for name in ('jax', 'arviz', 'torch_geometric', 'matplotlib', 'dask') if name in sys.modules])"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
 
 
 def test_nothing_is_made_on_the_default_device(rows, fitted):

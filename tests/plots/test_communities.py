@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from probgraph.models.osbm_simulation import planted_graph, planted_weights
 from probgraph.plots.communities import (
-    cluster_colours,
+    _cluster_colours,
     plot_adjacency,
     plot_network,
     plot_overlaps,
@@ -24,19 +24,19 @@ def planted(n_nodes, n_clusters):
 def test_a_small_graph_shows_every_edge_membership_and_weight():
     fit = planted(40, 2)
     adjacency, network, overlaps, weights = Figure().subplots(1, 4)
-    assert plot_adjacency(fit, adjacency).images[0].get_array().sum() == fit.data_.edges.shape[1]
-    slices = plot_network(fit, network).collections[1].get_paths()
+    assert plot_adjacency(fit, ax=adjacency).images[0].get_array().sum() == fit.data_.edges.shape[1]
+    slices = plot_network(fit, ax=network).collections[1].get_paths()
     assert len(slices) == fit.memberships_.sum(1).clip(1).sum()
-    sizes = sorted(int(label.get_text()) for label in plot_overlaps(fit, overlaps).texts)
+    sizes = sorted(int(label.get_text()) for label in plot_overlaps(fit, ax=overlaps).texts)
     assert sizes == sorted(Counter(tuple(row) for row in fit.memberships_ if row.any()).values())
-    assert [label.get_text() for label in plot_weights(fit, weights).texts] == ["3.0", "3.0", "-3.7"]
+    assert [label.get_text() for label in plot_weights(fit, ax=weights).texts] == ["3.0", "3.0", "-3.7"]
 
 
 def test_a_large_graph_is_summarised():
     fit = planted(20_000, 30)
     adjacency, network, overlaps = Figure().subplots(1, 3)
-    density = plot_adjacency(fit, adjacency).images[0].get_array()
+    density = plot_adjacency(fit, ax=adjacency).images[0].get_array()
     assert density.sum() / density.size == pytest.approx(fit.data_.edges.shape[1] / 20_000**2)
-    assert "of 20,000 nodes" in plot_network(fit, network).get_title()
-    assert len(plot_overlaps(fit, overlaps).get_yticks()) == 25
-    assert len(np.unique(cluster_colours(64), axis=0)) == 64
+    assert "of 20,000 nodes" in plot_network(fit, ax=network).get_title()
+    assert len(plot_overlaps(fit, ax=overlaps).get_yticks()) == 25
+    assert len(np.unique(_cluster_colours(64), axis=0)) == 64

@@ -63,7 +63,7 @@ def test_each_pixel_lies_over_its_node(plane):
 
 
 def test_points_take_the_colours_of_the_legend(plane):
-    ax = maps.plot_means(plane, ROWS, LABELS)
+    ax = maps.plot_means(plane, ROWS, LABELS, spread=False)
     np.testing.assert_allclose(ax.collections[0].get_offsets(), plane.transform(ROWS))
     legend = ax.get_legend()
     assert [text.get_text() for text in legend.get_texts()] == [r"\$\x\$", "_low"]
@@ -86,3 +86,13 @@ def test_mistakes_are_named(plane):
         maps.plot_posterior(plane, ROWS)
     with pytest.raises(InputError, match="each of the 90 rows"):
         maps.plot_means(plane, ROWS, LABELS[1:])
+
+
+def test_rows_piled_on_a_node_are_spread_around_it():
+    random = np.random.default_rng(0)
+    rows = np.repeat(random.normal(size=(6, 40)), 20, axis=0) + 0.01 * random.normal(size=(120, 40))
+    gtm = GTM((6, 6), (3, 3)).fit(rows)
+    means, ax = gtm.transform(rows), maps.plot_means(gtm, rows)
+    drawn = np.asarray(ax.collections[0].get_offsets())
+    assert len(np.unique(means.round(3), axis=0)) < 20 and len(np.unique(drawn.round(3), axis=0)) == 120
+    assert np.abs(drawn - means).max() < 0.075 and "spread out" in ax.get_title()
