@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Installing skips bytecode, so the first import must keep it, or every process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint install
 
 demo: install

@@ -1,8 +1,12 @@
 import json
+import shutil
+import subprocess
+import sysconfig
 
 
-def test_the_demo_does_all_three_jobs_well(cli, tmp_path):
-    assert cli("demo", "--out", tmp_path).status == 0
+def test_the_demo_does_all_three_jobs_well(tmp_path):
+    installed = shutil.which("probgraph", path=sysconfig.get_path("scripts"))
+    subprocess.run([installed, "demo", "--out", "."], cwd=tmp_path, check=True)
     results = {
         job: json.loads((tmp_path / job / "result.json").read_text())
         for job in ("map", "communities", "classify")
