@@ -1,9 +1,10 @@
-"""The paper's Table 1: run the published settings, keep each fold's figures, and write the docs' table.
+"""Test accuracy on the paper's five data sets. Trains the folds that the results lack, then writes the docs' tables.
 
-python benchmarks/classifier_accuracy.py --data DIR --runs RUNS   # train (hours; resumes), collect, tabulate
-python benchmarks/classifier_accuracy.py --data DIR               # train only the folds that the results lack
-python benchmarks/classifier_accuracy.py --runs RUNS              # collect the finished folds, and tabulate
-python benchmarks/classifier_accuracy.py                          # tabulate benchmarks/results/ alone
+python benchmarks/classifier_accuracy.py --data DIR                  # everything (hours; it resumes)
+python benchmarks/classifier_accuracy.py --data DIR --runs tuned-gtm --names ENZYMES
+python benchmarks/classifier_accuracy.py                             # the tables alone
+
+Delete a result file to train its folds again. They are those of ``probgraph classify`` with seed 0.
 """
 
 import argparse
@@ -13,87 +14,110 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from probgraph import GraphClassifier
+from probgraph.experiments import Run, read_collection, workers
+from probgraph.experiments.comparison import corrected_t_test
+from probgraph.experiments.folds import Job, plan_folds
+from probgraph.experiments.protocol import describe_plan
+from probgraph.files.splits import read_splits
 from probgraph.files.writing import write_csv, write_json, write_text
 
 RESULTS = Path(__file__).parent / "results" / "classifier_accuracy"
 PAGE = Path(__file__).parents[1] / "docs" / "classification.md"
-TABLE = re.compile(r"(?<=<!-- accuracy table -->\n).*?(?=<!-- end of accuracy table -->)", re.DOTALL)
+TABLE = re.compile(r"(?<=<!-- accuracy tables -->\n).*?(?=<!-- end of accuracy tables -->)", re.DOTALL)
 PUBLISHED = {"PTC_MR": 62.5, "NCI1": 82.5, "PROTEINS": 72.9, "DD": 78.3, "ENZYMES": 59.0}
+BEST_KNOWN = {"PTC_MR": 62.5, "NCI1": 85.0, "PROTEINS": 75.8, "DD": 78.4, "ENZYMES": 65.2}
+COMPARATORS = ("pooling", "som", "gin", "blind")
+COMPARED_ON = ("PTC_MR", "PROTEINS", "ENZYMES")
+RUNS = {
+    "paper-gtm": tuple(PUBLISHED),
+    "tuned-gtm": tuple(PUBLISHED),
+    **{f"tuned-{model}": COMPARED_ON for model in COMPARATORS},
+}
 N_FOLDS = 10
 
 
-def train(data, runs, name, jobs):
-    from probgraph.cli.classify import classify
+def read_folds(data, name):
+    collection, splits = read_collection(data / "tu" / f"{name}.zip"), data / "splits" / f"{name}_splits.json"
+    labels = np.array(collection.labels)
+    given = read_splits(splits, len(labels)) if splits.exists() else None
+    return collection.graphs, labels, plan_folds(labels, N_FOLDS, 1, given, seed=0)
 
-    splits = data / "splits" / f"{name}_splits.json"
-    source = str(data / "tu" / f"{name}.zip")
-    classify(
-        source, preset=f"paper:{name}", splits=splits if splits.exists() else None, out=runs / name, jobs=jobs
+
+def train_missing(data, run, name, jobs):
+    """Each fold has its own seed, so it comes out the same whenever it is run."""
+    preset, model = run.split("-")
+    classifier = GraphClassifier(model, f"paper:{name}" if preset == "paper" else preset)
+    graphs, labels, folds = read_folds(data, name)
+    path, table = RESULTS / run / f"{name}.csv", results(run, name)
+    waiting = [fold for fold in folds if fold.number not in table.index]
+    for fold, outcome in workers.in_processes(Job(classifier, graphs, labels, None), waiting, jobs):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        row = Run({}, [outcome]).table.assign(cpu_seconds=outcome["cpu_seconds"]).round(4)
+        write_csv(path, pd.concat([pd.read_csv(path), row]).sort_values("fold") if path.exists() else row)
+        plan = describe_plan(classifier, graphs, labels, folds, 0)
+        write_json(path.with_suffix(".json"), {**plan, "notes": outcome["notes"]})
+        print(f"{run}, {name}, fold {fold.number}: {outcome['accuracy']:.1f}%", flush=True)
+
+
+def results(run, name):
+    path = RESULTS / run / f"{name}.csv"
+    return (
+        pd.read_csv(path, index_col="fold")
+        if path.exists()
+        else pd.DataFrame(columns=["accuracy", "cpu_seconds"])
     )
 
 
-def train_missing(data, name, jobs):
-    """Train the folds that the results lack. Each has its own seed, so no run folder is needed."""
-    from probgraph import GraphClassifier
-    from probgraph.experiments import Run, read_collection, workers
-    from probgraph.experiments.folds import Job, plan_folds
-    from probgraph.files.splits import read_splits
-
-    collection, splits = read_collection(data / "tu" / f"{name}.zip"), data / "splits" / f"{name}_splits.json"
-    job = Job(GraphClassifier(preset=f"paper:{name}"), collection.graphs, np.array(collection.labels), None)
-    given = read_splits(splits, len(job.labels)) if splits.exists() else None
-    table = RESULTS / f"{name}.csv"
-    finished = set(pd.read_csv(table)["fold"]) if table.exists() else set()
-    folds = [
-        fold for fold in plan_folds(job.labels, N_FOLDS, 1, given, seed=0) if fold.number not in finished
-    ]
-    for fold, outcome in workers.in_processes(job, folds, jobs):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        keep(name, Run({}, [outcome]))
-        print(f"{name}, fold {fold.number}: {outcome['accuracy']:.1f}%", flush=True)
+def accuracy(folds):
+    if folds.empty:
+        return "not run"
+    unfinished = f" ({len(folds)} folds)" * (len(folds) < N_FOLDS)
+    return f"{folds['accuracy'].mean():.1f} ± {folds['accuracy'].std(ddof=0):.1f}{unfinished}"
 
 
-def keep(name, run):
-    """Add the run's folds to the results, in place of any earlier ones with their numbers."""
-    path = RESULTS / f"{name}.csv"
-    table = run.table.assign(cpu_seconds=[fold["cpu_seconds"] for fold in run.folds]).round(4)
-    if path.exists():
-        table = pd.concat([table, pd.read_csv(path)]).drop_duplicates("fold").sort_values("fold")
-    write_csv(path, table)
+def difference(ours, theirs):
+    paired = (ours["accuracy"] - theirs["accuracy"]).dropna().to_numpy()
+    if len(paired) < 2:
+        return ""
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*corrected_t_test(paired, 1 / (N_FOLDS - 1)))
 
 
-def collect(runs):
-    from probgraph.experiments import load_run
-
-    for plan in sorted(runs.glob("*/run.json")):
-        run = load_run(plan.parent)
-        if run.folds:
-            keep(plan.parent.name, run)
-            write_json(RESULTS / f"{plan.parent.name}.json", {**run.plan, "notes": run.folds[0]["notes"]})
+def table(header, rows):
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" + "|--:" * (len(header) - 1) + "|", *lines[1:], ""])
 
 
 def markdown():
     rows = [
-        "| Data set | Published | probgraph | Difference | Folds | CPU minutes |",
-        "|---|--:|--:|--:|--:|--:|",
+        [title, *figures.values(), f"{np.mean(list(figures.values())):.1f}"]
+        for title, figures in (("Published", PUBLISHED), ("Best known", BEST_KNOWN))
     ]
-    complete = []
-    for name, published in PUBLISHED.items():
-        if not (RESULTS / f"{name}.csv").exists():
-            rows.append(f"| {name} | {published} | not run | | 0 of {N_FOLDS} | |")
-            continue
-        folds = pd.read_csv(RESULTS / f"{name}.csv")
-        mean, spread = folds["accuracy"].mean(), folds["accuracy"].std(ddof=0)
-        count = len(folds) if len(folds) == N_FOLDS else f"{len(folds)} of {N_FOLDS}"
-        minutes = folds["cpu_seconds"].sum() / 60
-        rows.append(
-            f"| {name} | {published} | {mean:.1f} ± {spread:.1f} | {mean - published:+.1f} | {count} | {minutes:.0f} |"
+    times = []
+    for preset in "paper", "tuned":
+        sets = [results(f"{preset}-gtm", name) for name in PUBLISHED]
+        complete = all(len(folds) == N_FOLDS for folds in sets)
+        mean = (
+            f"**{np.mean([folds['accuracy'].mean() for folds in sets]):.1f}**" if complete else "unfinished"
         )
-        complete += [mean] * (len(folds) == N_FOLDS)
-    theirs, ours = sum(PUBLISHED.values()) / len(PUBLISHED), sum(complete) / len(PUBLISHED)
-    result = f"{ours:.1f} | {ours - theirs:+.1f}" if len(complete) == len(PUBLISHED) else "incomplete |"
-    return "\n".join([*rows, f"| Mean | {theirs:.1f} | {result} | | |", ""])
+        rows.append([f"`{preset}`", *map(accuracy, sets), mean])
+        minutes = [folds["cpu_seconds"].sum() / 60 for folds in sets]
+        times.append([f"CPU minutes, `{preset}`", *(f"{x:.1f}" for x in minutes), f"{np.mean(minutes):.1f}"])
+    ours = [results("tuned-gtm", name) for name in COMPARED_ON]
+    compared = [["`gtm`", *map(accuracy, ours)]]
+    for model in COMPARATORS:
+        theirs = [results(f"tuned-{model}", name) for name in COMPARED_ON]
+        compared += [
+            [f"`{model}`", *map(accuracy, theirs)],
+            [f"`gtm` less `{model}`", *map(difference, ours, theirs)],
+        ]
+    return "\n".join(
+        [
+            table(["", *PUBLISHED, "Mean"], rows + times),
+            table(["`tuned`, with `--model`", *COMPARED_ON], compared),
+        ]
+    )
 
 
 if __name__ == "__main__":
@@ -101,16 +125,12 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", type=Path, help="holds tu/NAME.zip and splits/NAME_splits.json")
-    parser.add_argument("--runs", type=Path, help="holds a run folder for each data set")
-    parser.add_argument("--names", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--names", nargs="+", choices=PUBLISHED, help="by default, those in the tables")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    for name in arguments.names if arguments.data else ():
-        if arguments.runs:
-            train(arguments.data, arguments.runs, name, arguments.jobs)
-        else:
-            train_missing(arguments.data, name, arguments.jobs)
-    if arguments.runs:
-        collect(arguments.runs)
+    for run in arguments.runs if arguments.data else ():
+        for name in arguments.names or RUNS[run]:
+            train_missing(arguments.data, run, name, arguments.jobs)
     print(markdown())
     write_text(PAGE, TABLE.sub(markdown(), PAGE.read_text(encoding="utf-8")))

@@ -5,7 +5,6 @@ python benchmarks/classifier_speed.py --data DIR      # DIR holds tu/NCI1.zip an
 
 import argparse
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,10 @@ from probgraph.estimators.graph_features import choose_features, pack
 from probgraph.files.collections import read_collection
 from probgraph.files.writing import write_json
 from probgraph.nn.batching import dense
+from probgraph.nn.building import build_network
+from probgraph.nn.phases import PhaseTrainer
 from probgraph.nn.recipe import resolve_recipe
-from probgraph.nn.training import Labeled, Trainer, build_network, without_denormals
+from probgraph.nn.training import Labeled, without_denormals
 
 TURN = 160  # graphs
 
@@ -57,7 +58,7 @@ def measure(path, device, rounds):
     order = np.random.default_rng(0).permutation(len(graphs))
     network = build_network("gtm", recipe, features[0].width, len(classes), seed=0).to(device)
     some = Labeled(data.graphs[::20], data.targets[::20])
-    trainer = Trainer(network, replace(recipe, patience=3), data, some, seed=0)
+    trainer = PhaseTrainer(network, recipe, data, some, seed=0)
 
     def phase(parts_of, forward_of, rate, own_data):
         """Both networks start from the same weights, and take short turns, so that both meet the same load."""
@@ -84,7 +85,7 @@ def measure(path, device, rounds):
         data,
     )
     network.pretraining_head = None
-    trainer.fit_maps()
+    trainer.fit_maps(patience=3)
     frozen = trainer.frozen(data)
     result["readout"] = phase(
         lambda net: [net.readouts, net.head], lambda net: net, recipe.readout_rate, frozen

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +13,15 @@ from torch import Tensor
 
 from probgraph.errors import InputError, check_choice
 from probgraph.estimators.base import Estimator
+from probgraph.estimators.graph_explanations import Explanation, typical_nodes
 from probgraph.estimators.graph_features import Feature, NodeFeatures, choose_features, pack
 from probgraph.estimators.graph_labels import class_weights, distinct_classes, encode, hold_out, label_array
 from probgraph.files.records import GraphRecord, as_records
+from probgraph.nn.attribution import lattice_activity, node_places, node_scores, surprise
 from probgraph.nn.batching import Graphs
+from probgraph.nn.building import TRAINERS, build_network, restore_network
 from probgraph.nn.recipe import MODELS, SETTINGS, Recipe, draw_recipes, resolve_recipe
-from probgraph.nn.training import Labeled, Trainer, build_network, in_runs
+from probgraph.nn.training import Labeled, in_runs
 from probgraph.runtime import RandomState, resolve_device, resolve_seed
 
 
@@ -26,16 +30,17 @@ class GraphClassifier(ClassifierMixin, Estimator):
 
     Args:
         model: ``"gtm"``, or a comparator: ``"som"``, ``"pooling"`` (no map), ``"gin"``, ``"blind"`` (no edges).
-        preset: ``"paper"``, or a data set's published settings, such as ``"paper:ENZYMES"``.
+        preset: ``"tuned"``, trained end to end; ``"paper"``, in the paper's four phases; or a data set's
+            published settings, such as ``"paper:ENZYMES"``.
         node_features: The node attributes to use, or a dict from each to ``"number"`` or ``"category"``. By
             default: ``x`` of PyG graphs, all complete attributes of networkx graphs, and else ``"degree"``.
         class_weight: ``"balanced"``, or a dict from label to weight.
-        hidden, ..., search: Each overrides the preset unless it is None. docs/classification.md lists them.
+        training, ..., search: Each overrides the preset unless it is None. docs/classification.md lists them.
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
         settings_: The settings that were used, after the preset and any search.
-        history_: For each phase, its ``name``, ``curves``, ``best_epoch`` and ``cpu_seconds``.
+        history_: For each phase, its ``name``, ``curves``, ``best_epoch``, ``snapshots`` and ``cpu_seconds``.
         validation_loss_, validation_accuracy_: Those of the weights that were kept; accuracy in percent.
         trials_: With ``search``, each trial's settings and validation scores.
         notes_: Which node features were used, and which left out.
@@ -44,10 +49,11 @@ class GraphClassifier(ClassifierMixin, Estimator):
     def __init__(
         self,
         model: str = "gtm",
-        preset: str = "paper",
+        preset: str = "tuned",
         *,
         node_features: NodeFeatures = None,
         class_weight: str | Mapping[Any, float] | None = None,
+        training: str | None = None,
         hidden: int | None = None,
         mlp_depth: int | None = None,
         dropout: float | None = None,
@@ -66,6 +72,10 @@ class GraphClassifier(ClassifierMixin, Estimator):
         pretrain_rate: float | None = None,
         readout_rate: float | None = None,
         finetune_rate: float | None = None,
+        cycles: int | None = None,
+        rate: float | None = None,
+        sharpness: float | None = None,
+        smoothing: float | None = None,
         weight_decay: float | None = None,
         validation_fraction: float | None = None,
         search: int | None = None,
@@ -73,7 +83,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         random_state: RandomState = None,
         progress: bool = False,
     ) -> None:
-        self.model, self.preset = model, preset
+        self.model, self.preset, self.training = model, preset, training
         self.node_features, self.class_weight = node_features, class_weight
         self.hidden, self.mlp_depth, self.dropout, self.standardize = hidden, mlp_depth, dropout, standardize
         self.grid, self.basis, self.basis_width, self.regularization = (
@@ -85,6 +95,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         self.map_start, self.map_rows, self.map_tol = map_start, map_rows, map_tol
         self.epochs, self.patience, self.monitor, self.batch_size = epochs, patience, monitor, batch_size
         self.pretrain_rate, self.readout_rate, self.finetune_rate = pretrain_rate, readout_rate, finetune_rate
+        self.cycles, self.rate, self.sharpness, self.smoothing = cycles, rate, sharpness, smoothing
         self.weight_decay, self.validation_fraction, self.search = weight_decay, validation_fraction, search
         self.device, self.random_state, self.progress = device, random_state, progress
 
@@ -93,17 +104,19 @@ class GraphClassifier(ClassifierMixin, Estimator):
     ) -> Self:
         """Train on ``graphs``. Without ``y``, PyG graphs give their own.
 
-        ``validation``, a pair (graphs, labels), decides when each phase stops and which trial of a search
-        wins. Without it, a stratified ``validation_fraction`` of the graphs is held out for that.
+        ``validation``, a pair (graphs, labels), decides when training stops, how the cycles' votes count,
+        and which trial of a search wins. Without it, a stratified ``validation_fraction`` of the graphs is
+        held out for that.
         """
         recipe, device, seed = self._recipe(), resolve_device(self.device), resolve_seed(self.random_state)
         records, labels = labeled_records(graphs, y)
         classes = distinct_classes(labels)
-        parts = [(records, encode(labels, classes))]
+        parts, numbers = [(records, encode(labels, classes))], np.arange(len(records))
         if validation is None:
             targets = parts[0][1]
             sides = hold_out(targets, recipe.validation_fraction, seed)
             parts = [([records[i] for i in side], targets[side]) for side in sides]
+            numbers = sides[0]
         elif isinstance(validation, tuple | list) and len(validation) == 2:
             records, labels = labeled_records(*validation)
             parts.append((records, encode(labels, classes)))
@@ -121,20 +134,23 @@ class GraphClassifier(ClassifierMixin, Estimator):
         width, best, trials = sum(feature.width for feature in features), None, []
         for candidate in draw_recipes(recipe, self.model, self._overrides(), seed):
             network = build_network(self.model, candidate, width, len(classes), seed).to(device)
-            trainer = Trainer(network, candidate, training, held_out, seed, weights, self.progress)
-            score = trainer.run()
+            trainer = TRAINERS[recipe.training](
+                network, candidate, training, held_out, seed, weights, self.progress
+            )
+            network, score = trainer.run()
             trials.append(
                 {**asdict(candidate), "validation_loss": score.loss, "validation_accuracy": score.accuracy}
             )
             if best is None or score.rank(recipe.monitor) > best[0].rank(recipe.monitor):
-                best = score, trainer
+                best = score, network, trainer
 
         assert best is not None
-        (self.validation_loss_, self.validation_accuracy_), trainer = best
+        (self.validation_loss_, self.validation_accuracy_), self.network_, trainer = best
         self.classes_, self.notes_, self._features, self._model = classes, notes, features, self.model
-        self.network_, self.settings_ = trainer.network, asdict(trainer.recipe)
+        self.settings_ = asdict(trainer.recipe)
         self.history_ = [asdict(phase) for phase in trainer.phases]
         self.trials_ = trials if recipe.search else []
+        self._survey(training.graphs, parts[0][0], numbers)
         return self
 
     def predict_proba(self, graphs: Iterable[Any]) -> np.ndarray:
@@ -146,7 +162,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         return self.classes_[best]
 
     def transform(self, graphs: Iterable[Any]) -> np.ndarray:
-        """One vector a graph: the paper's h_G, which the final perceptron takes."""
+        """One vector a graph: h_G, which the final perceptron takes. After cycles, that of the last."""
         return self._apply(lambda batch: torch.cat(self.network_.pooled(batch), dim=1), graphs)
 
     def lattice_activity(self, graphs: Iterable[Any]) -> np.ndarray:
@@ -154,15 +170,69 @@ class GraphClassifier(ClassifierMixin, Estimator):
         check_is_fitted(self)
         if not self.network_.maps:
             raise InputError(f"model={self._model!r} has no lattice; 'gtm' and 'som' have.")
-        activity = self._apply(self.network_.lattice_activity, graphs)
+        activity = self._apply(partial(lattice_activity, self.network_), graphs)
         return activity.reshape(*activity.shape[:2], *self.settings_["grid"])
+
+    def novelty(self, graphs: Iterable[Any]) -> np.ndarray:
+        """How much less likely the maps find each graph's nodes than a training graph's, in nats a node.
+
+        Training graphs average 0, and an empty graph gets NaN.
+        """
+        check_is_fitted(self)
+        if self._usual_surprise is None:
+            raise InputError(f"Novelty comes from a GTM's likelihood, which model={self._model!r} lacks.")
+        records = as_records(graphs)
+        scores = self._apply(partial(surprise, self.network_), records).astype(float) - self._usual_surprise
+        return np.where([record.n_nodes > 0 for record in records], scores, np.nan)
+
+    def explain(self, graph: Any, label: Any = None) -> Explanation:
+        """Which nodes of one graph, and which regions of the maps, speak for its predicted class or ``label``."""
+        if isinstance(graph, list | tuple) or getattr(graph, "num_graphs", 1) > 1:
+            raise InputError("explain takes one graph; call it for each.")
+        records = as_records([graph])
+        probabilities, classes = self.predict_proba(records)[0], self.classes_.tolist()
+        if not records[0].n_nodes:
+            raise InputError("This graph has no nodes, so there is nothing to explain.")
+        if label is not None and label not in classes:
+            raise InputError(f"label is {label!r}, and the classes are {', '.join(map(repr, classes))}.")
+        target = int(probabilities.argmax()) if label is None else classes.index(label)
+        (packed,) = self._pack(records)
+        scores, baseline = node_scores(self.network_, packed, target)
+        region_scores = node_regions = None
+        if self.network_.maps:
+            places = node_places(self.network_, packed)
+            region_scores = (scores @ places).reshape(-1, *self.settings_["grid"]).double().cpu().numpy()
+            node_regions = places.argmax(2).cpu().numpy()
+        return Explanation(
+            classes[target],
+            float(probabilities[target]),
+            baseline,
+            list(records[0].ids),
+            scores.double().cpu().numpy(),
+            region_scores,
+            node_regions,
+            records[0],
+            self._typical,
+        )
+
+    def _survey(self, graphs: Sequence[Graphs], records: list[GraphRecord], numbers: np.ndarray) -> None:
+        """Keep what `explain` and `novelty` need of the training graphs."""
+        filled = [position for position, record in enumerate(records) if record.n_nodes]
+        graphs, records = [graphs[i] for i in filled], [records[i] for i in filled]
+        network = self.network_
+        self._typical = typical_nodes(network, graphs, records, numbers[filled]) if network.maps else None
+        self._usual_surprise = (
+            float(in_runs(partial(surprise, network), graphs).mean()) if self._model == "gtm" else None
+        )
 
     def _apply(self, function: Callable[[Graphs], Tensor], graphs: Iterable[Any]) -> np.ndarray:
         check_is_fitted(self)
         if not (records := as_records(graphs)):
             raise InputError("The list of graphs is empty.")
-        device = next(self.network_.parameters()).device
-        return in_runs(function, pack(records, self._features, device, self._model != "blind")).cpu().numpy()
+        return in_runs(function, self._pack(records)).cpu().numpy()
+
+    def _pack(self, records: list[GraphRecord]) -> list[Graphs]:
+        return pack(records, self._features, next(self.network_.parameters()).device, self._model != "blind")
 
     def _overrides(self) -> dict[str, Any]:
         return {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
@@ -175,6 +245,8 @@ class GraphClassifier(ClassifierMixin, Estimator):
         return {
             **{name: getattr(self, f"{name}_") for name in _SAVED},
             "model": self._model,
+            "typical": self._typical,
+            "usual_surprise": self._usual_surprise,
             "features": [asdict(feature) for feature in self._features],
             "network": dict(self.network_.state_dict()),
         }
@@ -183,11 +255,12 @@ class GraphClassifier(ClassifierMixin, Estimator):
         for name in _SAVED:
             setattr(self, f"{name}_", state[name])
         self._model, self._features = state["model"], [Feature(**feature) for feature in state["features"]]
+        self._typical, self._usual_surprise = state["typical"], state["usual_surprise"]
         width = sum(feature.width for feature in self._features)
-        network = build_network(self._model, Recipe(**self.settings_), width, len(self.classes_), seed=0)
-        network.pretraining_head = None
-        network.load_state_dict(state["network"])
-        self.network_ = network.to(resolve_device(self.device)).eval()
+        network = restore_network(
+            self._model, Recipe(**self.settings_), width, len(self.classes_), state["network"]
+        )
+        self.network_ = network.to(resolve_device(self.device))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

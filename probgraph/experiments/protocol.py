@@ -75,7 +75,7 @@ def cross_validate(
     seed = resolve_seed(0 if classifier.random_state is None else classifier.random_state)
     planned = plan_folds(labels, folds, repeats, given, seed)
     report = report or (lambda line: None)
-    plan = _describe(classifier, records, labels, planned, seed)
+    plan = describe_plan(classifier, records, labels, planned, seed)
     for note in choose_features(records, classifier.node_features, standardize=False)[1]:
         report(note)
 
@@ -115,7 +115,7 @@ def cross_validate(
     return run
 
 
-def _describe(
+def describe_plan(
     classifier: GraphClassifier, graphs: list[GraphRecord], labels: np.ndarray, folds: list[Fold], seed: int
 ) -> dict[str, Any]:
     """The run's plan. Mistakes that would fail every fold are raised here, before any folder is touched."""

@@ -217,9 +217,14 @@ def _read_tu(folder: Path, name: str, directed: bool) -> Collection:
     if (measures := numbers("node_attributes", np.float64, rows=n_nodes)) is not None:
         columns["attributes"] = measures
     pieces = {key: np.split(values[order], sizes.cumsum()[:-1]) for key, values in columns.items()}
+    node_numbers = np.split(order + 1, sizes.cumsum()[:-1])
     graphs = [
         GraphRecord(
-            int(sizes[g]), own_arcs[g].T, {key: parts[g] for key, parts in pieces.items()}, tuple(pieces)
+            int(sizes[g]),
+            own_arcs[g].T,
+            {key: parts[g] for key, parts in pieces.items()},
+            tuple(pieces),
+            names=node_numbers[g].tolist(),
         )
         for g in range(n_graphs)
     ]

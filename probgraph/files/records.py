@@ -1,6 +1,6 @@
 """One plain form for the graphs of a collection, whichever library or file they came from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,18 @@ class GraphRecord:
     """The attributes that are features by the source's convention, where it has one."""
     label: Any = None
     """A PyG graph's own ``y``."""
+    names: Sequence[Any] | None = None
+    """The nodes' ids, where they are not simply numbered from 0."""
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        return range(self.n_nodes) if self.names is None else self.names
+
+    def to_networkx(self) -> nx.Graph:
+        """The nodes and undirected edges alone."""
+        graph, ids = nx.empty_graph(self.ids), self.ids
+        graph.add_edges_from((ids[source], ids[target]) for source, target in self.arcs.T if source != target)
+        return graph
 
 
 def as_records(graphs: Iterable[Any]) -> list[GraphRecord]:
@@ -51,7 +63,9 @@ def _from_networkx(graph: nx.Graph) -> GraphRecord:
     nodes = [values for _, values in graph.nodes(data=True)]
     names = dict.fromkeys(name for values in nodes for name in values)
     attributes = {name: _column([values.get(name) for values in nodes]) for name in names}
-    return GraphRecord(len(graph), np.array(pairs, dtype=np.int64).reshape(-1, 2).T, attributes)
+    return GraphRecord(
+        len(graph), np.array(pairs, dtype=np.int64).reshape(-1, 2).T, attributes, names=list(graph)
+    )
 
 
 def _from_pyg(data: Any, position: int) -> GraphRecord:

@@ -1,8 +1,9 @@
 """Pooling through a generative topographic map (Frazzetto, Pasa, Navarin and Sperduti)."""
 
+import math
 from dataclasses import fields
 from enum import IntEnum
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Self
 
 import torch
@@ -47,6 +48,8 @@ class GTMAggregation(Aggregation):
             ``MultiAggregation``, give ``in_channels``: PyG assumes that an aggregation keeps the width.
         basis, basis_width, regularization, estimate: As for `probgraph.GTM`.
         normalize: Centre the rows and divide them by one scale, both taken from the first rows seen.
+        temperature: Divides β in the output, and not in EM. Above 1, a row spreads over more of the lattice,
+            and more gradient passes; ``in_channels / 3`` suits a network that is trained through the map.
     """
 
     centers: Tensor
@@ -70,10 +73,14 @@ class GTMAggregation(Aggregation):
         regularization: Regularization = 0.1,
         estimate: str = "point",
         normalize: bool = True,
+        temperature: float = 1.0,
     ) -> None:
         super().__init__()
         check_choice("reduce", reduce, ("mean", "sum", "max"))
         _check_counts(in_channels=in_channels, out_channels=1 if out_channels is None else out_channels)
+        if not (isinstance(temperature, Real) and 0 < temperature < math.inf):
+            raise InputError(f"temperature must be a positive number; got {temperature!r}.")
+        self.temperature = float(temperature)
         self._specification = grid, basis, basis_width, regularization, estimate
         self._updates = MapUpdates(*self._specification, device=torch.device("cpu"))
         n_nodes, n_bases = self._updates.basis_matrix.shape
@@ -145,12 +152,18 @@ class GTMAggregation(Aggregation):
         """p(k | x) for each row, of shape (..., K). Reshaped to ``grid``, the K values are indexed [x, y]."""
         self._check_width(x)
         if self.training and self._status != _Status.FIXED and x.numel() > 0:
-            self._follow(x)
-        elif self._status == _Status.CLEARED and not self.training:
-            raise InputError(
-                "This GTMAggregation has no map yet. Call fit(x), or run it on some batches in training mode."
-            )
-        return gtm_maths.responsibilities(gtm_maths.logits(self._in_units(x), self.centers, self.precision))
+            self.partial_fit(x)
+        elif not self.training:
+            self._check_fitted()
+        logits = gtm_maths.logits(self._in_units(x), self.centers, self.precision / self.temperature)
+        return gtm_maths.responsibilities(logits)
+
+    def log_likelihood(self, x: Tensor) -> Tensor:
+        """log p(x) for each row, in the units of ``x``. It leaves the map as it is, and ignores the temperature."""
+        self._check_width(x)
+        self._check_fitted()
+        density = gtm_maths.log_density(self._in_units(x), self.centers, self.precision)
+        return density - self.in_channels * self.scale.log()
 
     def forward(
         self,
@@ -179,8 +192,8 @@ class GTMAggregation(Aggregation):
         return f"{type(self).__name__}({widths}, grid={self.grid}, reduce={self.reduction!r})"
 
     @torch.compiler.disable
-    def _follow(self, x: Tensor) -> None:
-        """One step of EM on running statistics."""
+    def partial_fit(self, x: Tensor) -> None:
+        """One step of EM on running statistics, in either mode. A map that was fixed follows from here on."""
         rows = self._checked_rows(x)
         updates, total = self._updates_on(rows.device), None
         if self._status == _Status.CLEARED:
@@ -192,6 +205,7 @@ class GTMAggregation(Aggregation):
             else:
                 precision = self.precision.double()
                 state = MapState(self.weights.double(), precision, updates.regularization_at(precision))
+            if self._status == _Status.FOLLOWING:
                 total = self._running_statistics()
                 total *= (_REMEMBERED_BATCHES * len(rows) / total.rows).clamp(max=1)
             em = IncrementalEM(updates, state, total)
@@ -233,6 +247,12 @@ class GTMAggregation(Aggregation):
 
     def _in_units(self, x: Tensor) -> Tensor:
         return (x - self.origin) / self.scale if self.normalize else x
+
+    def _check_fitted(self) -> None:
+        if self._status == _Status.CLEARED:
+            raise InputError(
+                "This GTMAggregation has no map yet. Call fit(x), or run it on some batches in training mode."
+            )
 
     def _check_width(self, x: Tensor) -> None:
         if x.shape[-1] != self.in_channels:

@@ -63,15 +63,10 @@ class Network(nn.Module):
         super().__init__()
         hidden, self.dropout = recipe.hidden, recipe.dropout
         self.widths = widths = [hidden * (layer + 1) for layer in range(N_LAYERS)]
-        self.encoder = nn.ModuleList(
-            GINBlock(*pair) if model == "gin" else ConvBlock(*pair, project_first=layer == 0)
-            for layer, pair in enumerate(pairwise([in_channels, *widths]))
-        )
+        self.encoder = make_encoder(model, [in_channels, *widths])
         # Made before the parts that differ, so that one seed pre-trains the comparators alike.
         self.pretraining_head = None if model == "gin" else Head(3 * sum(widths), 0, n_classes, 1, 0.0)
-        self.maps = nn.ModuleList(
-            _make_map(model, recipe, width) for width in widths if model in ("gtm", "som")
-        )
+        self.maps = make_maps(model, recipe, widths)
         inputs = [math.prod(recipe.grid)] * N_LAYERS if self.maps else widths
         self.readouts = nn.ModuleList(ConvBlock(width, hidden, True) for width in inputs if model != "gin")
         pooled = N_LAYERS * hidden if self.readouts else sum(widths)
@@ -107,22 +102,43 @@ class Network(nn.Module):
     def forward(self, graphs: Graphs, noise: torch.Generator | None = None) -> Tensor:
         return self.head(self.pooled(graphs, noise), noise)
 
-    def lattice_activity(self, graphs: Graphs) -> Tensor:
-        """(graphs, layers, K): the mean activation of each graph's nodes."""
-        layers = [fused.pool(dense(x), graphs.ptr).chunk(3, dim=1)[0] for x in self.activations(graphs)]
-        return torch.stack(layers, dim=1)
+    def node_vectors(self, graphs: Graphs) -> list[Tensor]:
+        """All that is pooled into h_G."""
+        if not self.readouts:
+            return [dense(graphs.x), *self.embed(graphs)]
+        layers = zip(self.readouts, self.activations(graphs), strict=True)
+        return [dense(graphs.x), *(readout(x, graphs).nodes for readout, x in layers)]
+
+    def mean_pooled(self) -> Tensor:
+        """h_G of an average training graph."""
+        return torch.as_tensor(self.head.norm.running_mean)
+
+    def decide(self, pooled: list[Tensor]) -> Tensor:
+        return self.head(pooled, None)
 
 
-def _make_map(model: str, recipe: Recipe, width: int) -> nn.Module:
+def make_encoder(model: str, widths: list[int]) -> nn.ModuleList:
+    return nn.ModuleList(
+        GINBlock(*pair) if model == "gin" else ConvBlock(*pair, project_first=layer == 0)
+        for layer, pair in enumerate(pairwise(widths))
+    )
+
+
+def make_maps(model: str, recipe: Recipe, widths: list[int], temperature: float = 1.0) -> nn.ModuleList:
     if model == "som":
-        return SelfOrganizingMap(width, recipe.grid)
-    return GTMAggregation(
-        width,
-        recipe.grid,
-        basis=recipe.basis,
-        basis_width=recipe.basis_width,
-        regularization=recipe.regularization,  # type: ignore[arg-type]
-        normalize=False,
+        return nn.ModuleList(SelfOrganizingMap(width, recipe.grid) for width in widths)
+    return nn.ModuleList(
+        GTMAggregation(
+            width,
+            recipe.grid,
+            basis=recipe.basis,
+            basis_width=recipe.basis_width,
+            regularization=recipe.regularization,  # type: ignore[arg-type]
+            normalize=False,
+            temperature=temperature,
+        )
+        for width in widths
+        if model == "gtm"
     )
 
 

@@ -23,6 +23,7 @@ MAX_LATTICE_NODES = 10_000
 class Recipe:
     """The defaults are the preset ``paper``. docs/classification.md describes each setting."""
 
+    training: str = "phases"
     hidden: int = 50
     mlp_depth: int = 3
     dropout: float = 0.5
@@ -41,6 +42,10 @@ class Recipe:
     pretrain_rate: float = 5e-4
     readout_rate: float = 5e-4
     finetune_rate: float = 1e-4
+    cycles: int = 5
+    rate: float = 4e-3
+    sharpness: float = 3.0
+    smoothing: float = 0.1
     weight_decay: float = 5e-4
     validation_fraction: float = 0.1
     search: int = 0
@@ -52,6 +57,7 @@ class Recipe:
             if not (is_number and math.isfinite(value) and allows(value)):
                 raise InputError(f"{name} must be {wording}; got {value!r}.")
             object.__setattr__(self, name, kind(value))
+        check_choice("training", self.training, _ONLY_FOR)
         check_choice("standardize", self.standardize, (True, False))
         check_choice("map_start", self.map_start, ("pca", "random"))
         check_choice("monitor", self.monitor, ("loss", "accuracy"))
@@ -77,10 +83,11 @@ def _whole(least: int, most: float = math.inf) -> _Range:
 
 _POSITIVE: _Range = float, lambda value: value > 0, "a positive number"
 _NOT_NEGATIVE: _Range = float, lambda value: value >= 0, "zero or a positive number"
+_SHARE: _Range = float, lambda value: 0 <= value < 1, "at least 0 and below 1"
 _RANGES: dict[str, _Range] = {
     "hidden": _whole(1, MAX_HIDDEN),
     "mlp_depth": _whole(1, 50),
-    "dropout": (float, lambda value: 0 <= value < 1, "at least 0 and below 1"),
+    "dropout": _SHARE,
     "basis_width": _POSITIVE,
     "map_rows": _whole(100),
     "map_tol": _NOT_NEGATIVE,
@@ -90,15 +97,34 @@ _RANGES: dict[str, _Range] = {
     "pretrain_rate": _POSITIVE,
     "readout_rate": _POSITIVE,
     "finetune_rate": _POSITIVE,
+    "cycles": _whole(1, 30),
+    "rate": _POSITIVE,
+    "sharpness": _POSITIVE,
+    "smoothing": _SHARE,
     "weight_decay": _NOT_NEGATIVE,
     "validation_fraction": (float, lambda value: 0 < value < 1, "between 0 and 1"),
     "search": _whole(0),
 }
 SETTINGS = tuple(field.name for field in fields(Recipe))
+_ONLY_FOR = {
+    "phases": ("pretrain_rate", "readout_rate", "finetune_rate"),
+    "cycles": ("cycles", "rate", "sharpness", "smoothing"),
+}
 
-# Table 1 of the paper.
 PRESETS: dict[str, dict[str, Any]] = {
+    "tuned": {
+        "training": "cycles",
+        "hidden": 48,
+        "mlp_depth": 2,
+        "dropout": 0.15,
+        "grid": (8, 8),
+        "basis": (5, 5),
+        "map_rows": 4000,
+        "epochs": 124,
+        "weight_decay": 0.02,
+    },
     "paper": {},
+    # Table 1 of the paper.
     "paper:PTC_MR": {"grid": (15, 20), "mlp_depth": 1, "regularization": 0.01, "hidden": 30},
     "paper:NCI1": {"grid": (15, 20), "mlp_depth": 5, "regularization": 0.1, "hidden": 50},
     "paper:PROTEINS": {"grid": (11, 16), "mlp_depth": 1, "regularization": 0.01, "hidden": 20},
@@ -131,7 +157,17 @@ def check_names(given: Iterable[str], known: Iterable[str]) -> None:
 def resolve_recipe(preset: str, given: Mapping[str, Any]) -> Recipe:
     check_choice("preset", preset, PRESETS)
     check_names(given, SETTINGS)
-    return Recipe(**{**PRESETS[preset], **given})
+    recipe = Recipe(**{**PRESETS[preset], **given})
+    for training, names in _ONLY_FOR.items():
+        # A value that is not changed passes, so that a fit's settings_ can be given again.
+        for name in names:
+            if training != recipe.training and getattr(recipe, name) != getattr(Recipe, name):
+                preset = "paper" if training == "phases" else "tuned"
+                raise InputError(
+                    f"{name} is for training in {training}, as the preset {preset!r} does; this fit trains in "
+                    f"{recipe.training}, and takes {', '.join(_ONLY_FOR[recipe.training])}."
+                )
+    return recipe
 
 
 def draw_recipes(recipe: Recipe, model: str, fixed: Iterable[str], seed: int) -> list[Recipe]:

@@ -10,11 +10,13 @@ from probgraph.inference.gtm_updates import MapUpdates
 _EPOCHS = 30
 _FINAL_RADIUS = 1.0
 _CHUNK_ROWS = 2048
+_NEW_SHARE = 0.1
 
 
 class SelfOrganizingMap(torch.nn.Module):
     centers: Tensor
     squared_steps: Tensor
+    running: Tensor
 
     def __init__(self, in_channels: int, grid: tuple[int, ...]) -> None:
         super().__init__()
@@ -22,6 +24,7 @@ class SelfOrganizingMap(torch.nn.Module):
         cells = torch.cartesian_prod(*(torch.arange(float(size)) for size in grid)).reshape(-1, len(grid))
         self.register_buffer("centers", torch.zeros(len(cells), in_channels))
         self.register_buffer("squared_steps", (cells[:, None] - cells).square().sum(-1), persistent=False)
+        self.register_buffer("running", torch.zeros(len(cells), in_channels + 1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """exp(-(d_k - d_min)) times a Gaussian of the lattice distance from k to the winner."""
@@ -39,11 +42,25 @@ class SelfOrganizingMap(torch.nn.Module):
             nearest = [self._scores(chunk).min(dim=1) for chunk in x.split(_CHUNK_ROWS)]
             scores, winners = map(torch.cat, zip(*nearest, strict=True))
             errors.append(float(squares + scores.sum()) / len(x))
-            sums = torch.zeros_like(self.centers).index_add_(0, winners, x)
-            counts = torch.bincount(winners, minlength=len(sums)).to(x)
-            pull = self._neighborhood(self.radius * (_FINAL_RADIUS / self.radius) ** (epoch / (_EPOCHS - 1)))
-            self.centers.copy_(pull @ sums / (pull @ counts)[:, None])
+            radius = self.radius * (_FINAL_RADIUS / self.radius) ** (epoch / (_EPOCHS - 1))
+            self._move(self._totals(x, winners), radius)
+        self.running.zero_()
         return errors
+
+    def partial_fit(self, x: Tensor) -> None:
+        """One step of the batch rule on running totals, at the final radius."""
+        self.running.lerp_(self._totals(x, self._scores(x).argmin(dim=1)), _NEW_SHARE)
+        self._move(self.running, _FINAL_RADIUS)
+
+    def _totals(self, x: Tensor, winners: Tensor) -> Tensor:
+        """The sum of each cell's rows, and then their number."""
+        return torch.zeros_like(self.running).index_add_(
+            0, winners, torch.nn.functional.pad(x, (0, 1), value=1)
+        )
+
+    def _move(self, totals: Tensor, radius: float) -> None:
+        pulled = self._neighborhood(radius) @ totals
+        self.centers.copy_(pulled[:, :-1] / pulled[:, -1:])
 
     def _scores(self, x: Tensor) -> Tensor:
         """Squared distances to the centres, less ‖x‖²."""

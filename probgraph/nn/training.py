@@ -1,12 +1,12 @@
-"""The paper's four phases: pre-training, the maps, the readout, and fine-tuning."""
+"""What both ways of training share: epochs of descent, validation scores, and fitting the maps."""
 
+import itertools
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +15,15 @@ from torch.nn.functional import cross_entropy
 from probgraph.errors import InputError
 from probgraph.nn import fused
 from probgraph.nn.aggregation import GTMAggregation
-from probgraph.nn.batching import Graphs, runs_of_nodes, shuffled_batches, with_activations
+from probgraph.nn.batching import Graphs, runs_of_nodes, shuffled_batches
+from probgraph.nn.joint_network import Committee, JointNetwork
 from probgraph.nn.network import Network
 from probgraph.nn.recipe import Recipe
 from probgraph.nn.som import SelfOrganizingMap
-from probgraph.progress import progress_bar
-from probgraph.runtime import seeded
 
 Forward = Callable[[Graphs, torch.Generator | None], Tensor]
-
-# Frozen activations are kept up to this many stored values, and recomputed for each batch beyond.
-_KEPT_VALUES = 2**28
-# Only the first weights come from torch's global generator, so fits in several threads stay reproducible.
-_GLOBAL_GENERATOR = threading.Lock()
+Trained = Network | Committee
+NetworkT = TypeVar("NetworkT", Network, JointNetwork)
 
 
 class Labeled(NamedTuple):
@@ -52,15 +48,18 @@ class Phase:
     curves: dict[str, list[float]] = field(default_factory=dict)
     best_epoch: int = 0
     cpu_seconds: float = 0.0
+    snapshots: list[int] = field(
+        default_factory=list
+    )  # the epochs whose weights vote, after training in cycles
 
-    def record(self, **values: float) -> None:
+    def record(self, loss: float, score: Score) -> None:
+        if not math.isfinite(loss + score.loss):
+            raise InputError(
+                f"The loss is not finite in {self.name}. Lower the rates, or scale the features."
+            )
+        values = {"training_loss": loss, "validation_loss": score.loss, "validation_accuracy": score.accuracy}
         for name, value in values.items():
             self.curves.setdefault(name, []).append(value)
-
-
-def build_network(model: str, recipe: Recipe, in_channels: int, n_classes: int, seed: int) -> Network:
-    with _GLOBAL_GENERATOR, seeded(seed), torch.device("cpu"):
-        return Network(model, recipe, in_channels, n_classes).float()
 
 
 @contextmanager
@@ -91,19 +90,21 @@ class FlatAdamW:
         self.flat = nn.utils.parameters_to_vector(parameters).detach()
         nn.utils.vector_to_parameters(self.flat, parameters)
         self.optimizer = torch.optim.AdamW([self.flat], rate, weight_decay=weight_decay, fused=True)
+        self.schedule: Iterator[float] = itertools.repeat(rate)
 
     def step(self, loss: Tensor) -> None:
         gradients = torch.autograd.grad(loss, self.parameters)
         self.flat.grad = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        self.optimizer.param_groups[0]["lr"] = next(self.schedule)
         self.optimizer.step()
 
 
-class Trainer:
+class Trainer(Generic[NetworkT]):
     """Trains ``network`` in place. It sees the training and validation graphs, and nothing else."""
 
     def __init__(
         self,
-        network: Network,
+        network: NetworkT,
         recipe: Recipe,
         training: Labeled,
         validation: Labeled,
@@ -111,7 +112,8 @@ class Trainer:
         class_weights: list[float] | None = None,
         progress: bool = False,
     ) -> None:
-        self.network, self.recipe, self.training, self.validation = network, recipe, training, validation
+        self.network: NetworkT = network
+        self.recipe, self.training, self.validation = recipe, training, validation
         device, self.progress = training.targets.device, progress
         self.class_weights = (
             None if class_weights is None else training.graphs[0].summary.new_tensor(class_weights)
@@ -120,58 +122,13 @@ class Trainer:
         self.noise = torch.Generator(device).manual_seed(seed + 1)
         self.phases: list[Phase] = []
 
-    @without_denormals()
-    @torch.enable_grad()
-    def run(self) -> Score:
-        """Run every phase, and return the validation score of the weights that were kept."""
-        network, recipe = self.network, self.recipe
-        if network.pretraining_head is None:
-            return self.descend("training", [network], network, recipe.pretrain_rate)
-        parts = [network.encoder, network.pretraining_head]
-        self.descend("pretraining", parts, network.pretraining_logits, recipe.pretrain_rate)
-        network.pretraining_head = None
-        self.fit_maps()
-        data = self.frozen(self.training), self.frozen(self.validation)
-        score = self.descend("readout", [network.readouts, network.head], network, recipe.readout_rate, data)
-        del data
-        return self.descend("finetuning", [network], network, recipe.finetune_rate, rival=score)
+    def run(self) -> tuple[Trained, Score]:
+        """Train, and return what predicts, with its validation score."""
+        raise NotImplementedError
 
-    def descend(
-        self,
-        name: str,
-        parts: list[nn.Module],
-        forward: Forward,
-        rate: float,
-        data: tuple[Labeled, Labeled] | None = None,
-        rival: Score | None = None,
-    ) -> Score:
-        """Train ``parts`` until validation stalls, and keep the best epoch, unless the ``rival`` start beats it."""
-        training, validation = data or (self.training, self.validation)
-        phase, started, monitor = Phase(name), time.process_time(), self.recipe.monitor
-        start = self._snapshot()
-        best, best_weights = Score(math.inf, -math.inf), start
-        optimizer = self.optimizer(parts, rate)
-        with progress_bar(name.capitalize(), None, self.progress) as advance:
-            for epoch in range(1, self.recipe.epochs + 1):
-                loss = self.epoch(parts, forward, optimizer, training)
-                score = self.evaluate(forward, validation)
-                if not math.isfinite(loss + score.loss):
-                    raise InputError(
-                        f"The loss is not finite in {name}. Lower the rates, or scale the features."
-                    )
-                phase.record(
-                    training_loss=loss, validation_loss=score.loss, validation_accuracy=score.accuracy
-                )
-                advance()
-                if score.rank(monitor) > best.rank(monitor):
-                    best, best_weights, phase.best_epoch = score, self._snapshot(), epoch
-                elif epoch - phase.best_epoch >= self.recipe.patience:
-                    break
-        if rival is not None and rival.rank(monitor) >= best.rank(monitor):
-            best, best_weights, phase.best_epoch = rival, start, 0
-        self.network.load_state_dict(best_weights, assign=True)  # and no longer views of one vector
-        self._finish(phase, started)
-        return best
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """What descent minimises."""
+        raise NotImplementedError
 
     def optimizer(self, parts: list[nn.Module], rate: float) -> FlatAdamW:
         """Freeze all but ``parts``, and return an optimizer for those."""
@@ -186,24 +143,27 @@ class Trainer:
         losses = []
         for index in shuffled_batches(len(data.graphs), self.recipe.batch_size, self.choices):
             batch = Graphs.join([data.graphs[i] for i in index.tolist()])
-            loss = self._loss(forward(batch, self.noise), data.targets[index])
+            loss = self.loss(forward(batch, self.noise), data.targets[index])
             optimizer.step(loss)
             losses.append(loss.detach())
         self.network.eval()
         return float(torch.stack(losses).mean())
 
-    def evaluate(self, forward: Forward, data: Labeled) -> Score:
-        logits = in_runs(lambda graphs: forward(graphs, None), data.graphs)
-        weights = (
-            torch.ones_like(logits[:, 0]) if self.class_weights is None else self.class_weights[data.targets]
-        )
-        accuracy = weights[logits.argmax(1) == data.targets].double().sum() / weights.double().sum()
-        return Score(float(self._loss(logits, data.targets)), 100 * float(accuracy))
+    def graph_weights(self, targets: Tensor) -> Tensor:
+        if self.class_weights is None:
+            return self.training.graphs[0].summary.new_ones(len(targets))
+        return self.class_weights[targets]
 
-    def fit_maps(self) -> None:
+    def score(self, logits: Tensor, targets: Tensor) -> Score:
+        weights = self.graph_weights(targets).double()
+        accuracy = weights[logits.argmax(1) == targets].sum() / weights.sum()
+        return Score(float(cross_entropy(logits, targets, self.class_weights)), 100 * float(accuracy))
+
+    def fit_maps(self, patience: int) -> list[Phase]:
+        """Fit each map afresh to the training nodes as the network now embeds them."""
         if not self.network.maps:
-            return
-        recipe = self.recipe
+            return []
+        recipe, phases = self.recipe, []
         training = self._node_sample(self.training.graphs, recipe.map_rows)
         validation = self._node_sample(self.validation.graphs, recipe.map_rows // 4)
         for layer, (lattice, x, held_out) in enumerate(
@@ -216,7 +176,7 @@ class Trainer:
                     held_out if len(held_out) else None,
                     start=recipe.map_start,
                     max_epochs=recipe.epochs,
-                    patience=recipe.patience,
+                    patience=patience,
                     tol=recipe.map_tol,
                     generator=self.choices,
                 ).history_
@@ -225,20 +185,9 @@ class Trainer:
             elif isinstance(lattice, SelfOrganizingMap):
                 phase.curves["squared_error"] = errors = lattice.fit(x)
                 phase.best_epoch = len(errors)
-            self._finish(phase, started)
-
-    @torch.no_grad()
-    def frozen(self, data: Labeled) -> Labeled:
-        """The graphs with their activations, computed once, since the readout phase does not change them."""
-        graphs: list[Graphs] = []
-        kept = 0
-        for run in runs_of_nodes(data.graphs):
-            activations = self.network.activations(Graphs.join(run))
-            kept += sum(x.numel() if isinstance(x, Tensor) else 2 * len(x.values) for x in activations)
-            if kept > _KEPT_VALUES:
-                return data
-            graphs += with_activations(run, activations)
-        return Labeled(graphs, data.targets)
+            phase.cpu_seconds = time.process_time() - started
+            phases.append(phase)
+        return phases
 
     @torch.no_grad()
     def _node_sample(self, graphs: Sequence[Graphs], size: int) -> Sequence[Tensor]:
@@ -252,12 +201,6 @@ class Trainer:
             chosen = chosen[len(x) :]
         return [x.contiguous() for x in torch.cat(parts).split(self.network.widths, dim=1)]
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(logits, targets, self.class_weights)
-
-    def _snapshot(self) -> dict[str, Tensor]:
-        return {name: value.clone() for name, value in self.network.state_dict().items()}
-
-    def _finish(self, phase: Phase, started: float) -> None:
+    def finish(self, phase: Phase, started: float) -> None:
         phase.cpu_seconds = time.process_time() - started
         self.phases.append(phase)

@@ -13,6 +13,11 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+def short_label(label: object, most: int = 20) -> str:
+    text = str(label)
+    return literal(text if len(text) <= most else f"{text[: most - 1]}…")
+
+
 def axes_or_new(ax: Axes | None, figsize: tuple[float, float] = (6.4, 5.6)) -> Axes:
     """The given axes, or those of a new pyplot figure, which a notebook or ``plt.show()`` displays."""
     if ax is not None:

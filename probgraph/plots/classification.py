@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from probgraph.plots.canvas import literal
+from probgraph.plots.canvas import literal, short_label
 
 _MOST_CLASSES = 12
 _COLORS = {"training": "tab:blue", "validation": "tab:orange"}
@@ -19,29 +19,26 @@ def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) 
     return plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **options)
 
 
-def _short(label: object) -> str:
-    text = str(label)
-    return literal(text if len(text) <= 20 else f"{text[:19]}…")
-
-
 def learning_curves(histories: Sequence[list[dict[str, Any]]]) -> Figure:
     """A panel for each phase of the ``history_`` of one or more classifiers. Dots mark the epochs kept."""
     names = [phase["name"] for phase in histories[0]]
     maps = [name for name in names if name.startswith("map")]
     supervised = [name for name in names if name not in maps]
     rows = 3 if maps else 2
-    figure, axes = _figure(rows, len(supervised), (3.6 * len(supervised) + 1, 2.6 * rows + 0.4))
+    figure, axes = _figure(rows, len(supervised), (max(3.6 * len(supervised) + 1, 7), 2.6 * rows + 0.4))
     alpha = 1 if len(histories) == 1 else 0.55
     for phase in (phase for history in histories for phase in history):
-        name, best = phase["name"], phase["best_epoch"]
+        name, kept = phase["name"], phase.get("snapshots") or [phase["best_epoch"]]
         for curve, values in phase["curves"].items():
             side, _, measure = curve.partition("_")
             row, columns = (2, maps) if name in maps else (int(measure == "accuracy"), supervised)
             ax = axes[row, columns.index(name)]
             color = _COLORS.get(side, _COLORS["training"])
             ax.plot(range(1, len(values) + 1), values, color=color, alpha=alpha, linewidth=0.9, label=side)
-            if best and side != "training":
-                ax.plot(best, values[best - 1], "o", color="black", markersize=3, zorder=3)
+            if any(kept) and side != "training":
+                ax.plot(
+                    kept, np.take(values, np.subtract(kept, 1)), "o", color="black", markersize=3, zorder=3
+                )
             label = (
                 "loss" if measure == "loss" else curve.replace("_", " ") + " (%)" * (measure == "accuracy")
             )
@@ -62,7 +59,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[Any]) -> Figure:
         ax.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8
     )
     if len(classes) <= 30:
-        names = list(map(_short, classes))
+        names = list(map(short_label, classes))
         ax.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 5))
         ax.set_yticks(range(len(names)), names)
         for (row, column), count in np.ndenumerate(counts):
@@ -92,7 +89,7 @@ def class_heatmaps(activity: Sequence[Any], classes: Sequence[Any], title: str =
         norm = PowerNorm(0.5, vmin=0, vmax=layer_maps.max() or 1)
         for ax, (label, _), values in zip(row, shown, layer_maps, strict=True):
             image = ax.imshow(values.T, origin="lower", norm=norm, cmap="magma", aspect="auto")
-            ax.set(xticks=[], yticks=[], title=f"class {_short(label)}" if layer == 1 else "")
+            ax.set(xticks=[], yticks=[], title=f"class {short_label(label)}" if layer == 1 else "")
         row[0].set_ylabel(f"layer {layer}")
         figure.colorbar(image, ax=row, ticks=MaxNLocator(4))
     cut = f" (the first {len(shown)} of {len(present)} classes)" if len(shown) < len(present) else ""

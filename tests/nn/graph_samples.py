@@ -6,13 +6,10 @@ import torch
 from torch_geometric.data import Data
 
 QUICK = {"hidden": 6, "grid": (4, 5), "basis": (3, 3), "epochs": 2, "patience": 2}
+_LONGER = {**QUICK, "epochs": 20, "patience": 20, "dropout": 0.1}
 LEARNING = {
-    **QUICK,
-    "epochs": 20,
-    "patience": 20,
-    "dropout": 0.1,
-    "pretrain_rate": 0.02,
-    "readout_rate": 0.02,
+    "paper": {**_LONGER, "preset": "paper", "pretrain_rate": 0.02, "readout_rate": 0.02},
+    "tuned": {**_LONGER, "cycles": 2, "rate": 0.02},
 }
 
 

@@ -11,9 +11,11 @@ from probgraph.estimators.graph_features import choose_features, pack
 from probgraph.files.records import as_records
 from probgraph.nn import fused
 from probgraph.nn.batching import Graphs, SparseRows
+from probgraph.nn.building import build_network
 from probgraph.nn.network import GINBlock
+from probgraph.nn.phases import PhaseTrainer
 from probgraph.nn.recipe import Recipe
-from probgraph.nn.training import Labeled, Trainer, build_network
+from probgraph.nn.training import Labeled
 from tests.nn.graph_samples import QUICK, random_data
 
 SIZES = [0, 9, 14, 1, 30, 7, 12, 22, 11, 0]
@@ -25,9 +27,9 @@ def prepared(model="gtm", dropout=0.0, **kind):
     graphs = pack(records, choose_features(records, None, False)[0], torch.device("cpu"))
     labeled = Labeled(graphs, torch.cat([graph.y for graph in data]))
     recipe = Recipe(**QUICK, dropout=dropout)
-    trainer = Trainer(build_network(model, recipe, 12, 2, seed=0), recipe, labeled, labeled, seed=0)
+    trainer = PhaseTrainer(build_network(model, recipe, 12, 2, seed=0), recipe, labeled, labeled, seed=0)
     trainer.network.eval()
-    trainer.fit_maps()
+    trainer.fit_maps(patience=2)
     for lattice in trainer.network.maps if model == "gtm" else ():
         lattice.precision.clamp_(max=10)  # soft enough that gradients are well above rounding
     return trainer, Graphs.join(graphs), Batch.from_data_list(data)

@@ -6,11 +6,13 @@ import torch
 from scipy.spatial.distance import cdist
 
 from probgraph import GraphClassifier, InputError
-from probgraph.nn import training
+from probgraph.nn import phases, training
 from probgraph.nn.batching import shuffled_batches
 from probgraph.nn.recipe import Recipe, draw_recipes, resolve_recipe
 from probgraph.nn.som import SelfOrganizingMap
 from tests.nn.graph_samples import QUICK, random_data
+
+PAPER = {**QUICK, "preset": "paper"}
 
 
 def test_flat_adamw_is_adamw():
@@ -34,7 +36,7 @@ def test_no_batch_is_a_lone_last_graph(n_graphs, sizes):
 
 
 def test_each_phase_changes_only_its_own_parts(monkeypatch):
-    changed, descend = {}, training.Trainer.descend
+    changed, descend = {}, phases.PhaseTrainer.descend
 
     def watched(self, name, *arguments, rival=None):
         before = self._snapshot()
@@ -44,8 +46,8 @@ def test_each_phase_changes_only_its_own_parts(monkeypatch):
         }
         return score
 
-    monkeypatch.setattr(training.Trainer, "descend", watched)
-    GraphClassifier(**QUICK, random_state=0).fit(random_data([8] * 20))
+    monkeypatch.setattr(phases.PhaseTrainer, "descend", watched)
+    GraphClassifier(**PAPER, random_state=0).fit(random_data([8] * 20))
     assert changed == {
         "pretraining": {"encoder", "pretraining_head"},
         "readout": {"readouts", "head"},
@@ -56,7 +58,7 @@ def test_each_phase_changes_only_its_own_parts(monkeypatch):
 @pytest.mark.parametrize("monitor", ["loss", "accuracy"])
 def test_phases_stop_on_patience_and_keep_their_best_epoch(monitor):
     noise, held_out = random_data([8] * 20), random_data([8] * 20, seed=1)
-    settings = {**QUICK, "epochs": 200, "patience": 3, "pretrain_rate": 0.02, "readout_rate": 0.02}
+    settings = {**PAPER, "epochs": 200, "patience": 3, "pretrain_rate": 0.02, "readout_rate": 0.02}
     classifier = GraphClassifier(**settings, finetune_rate=0.1, monitor=monitor, random_state=0)
     classifier.fit(noise, validation=(held_out, None))
     pick, kept = min if monitor == "loss" else max, []
@@ -73,9 +75,9 @@ def test_phases_stop_on_patience_and_keep_their_best_epoch(monitor):
 
 def test_activations_too_large_to_keep_are_recomputed(monkeypatch):
     graphs = random_data([8] * 20)
-    kept = GraphClassifier(**QUICK, random_state=0).fit(graphs).predict_proba(graphs)
-    monkeypatch.setattr(training, "_KEPT_VALUES", 10)
-    recomputed = GraphClassifier(**QUICK, random_state=0).fit(graphs).predict_proba(graphs)
+    kept = GraphClassifier(**PAPER, random_state=0).fit(graphs).predict_proba(graphs)
+    monkeypatch.setattr(phases, "_KEPT_VALUES", 10)
+    recomputed = GraphClassifier(**PAPER, random_state=0).fit(graphs).predict_proba(graphs)
     np.testing.assert_allclose(recomputed, kept, atol=1e-3)
 
 
