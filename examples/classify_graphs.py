@@ -26,18 +26,8 @@ def make_graph(kind):
 labels = ["hubs", "small world"] * 30
 graphs = [make_graph(kind) for kind in labels]
 
-# Small and short, to finish in seconds. Without these settings you get the paper's.
-settings = {
-    "hidden": 8,
-    "grid": (5, 6),
-    "basis": (3, 3),
-    "epochs": 10,
-    "batch_size": 8,
-    "dropout": 0.1,
-    "validation_fraction": 0.25,
-    "pretrain_rate": 0.01,
-    "readout_rate": 0.01,
-}
+# Small and short, to finish in seconds. On real data, start with no settings.
+settings = {"hidden": 12, "epochs": 12, "cycles": 2, "batch_size": 8}
 
 with TemporaryDirectory() as folder:
     runs = {

@@ -31,7 +31,7 @@ def classify(
     ],
     model: Annotated[str | None, _option("gtm, som, pooling, gin or blind.", None, "gtm")] = None,
     preset: Annotated[
-        str | None, _option("paper, or published settings: paper:ENZYMES, ...", None, "paper")
+        str | None, _option("tuned, paper, or published settings: paper:ENZYMES, ...", None, "tuned")
     ] = None,
     config: Annotated[Path | None, _option("A TOML file of settings, named as these flags.", None)] = None,
     folds: Annotated[int | None, _option("Stratified folds.", _PROTOCOL, "10")] = None,
@@ -51,7 +51,8 @@ def classify(
     ] = False,
     node_features: Annotated[str | None, _option("Such as label,attributes,degree.", _INPUT, "all")] = None,
     class_weight: Annotated[str | None, _option("'balanced' weighs rare classes up.")] = None,
-    hidden: Annotated[int | None, _option("l: the convolutions have l, 2l and 3l channels.")] = None,
+    training: Annotated[str | None, _option("cycles (end to end), or the paper's phases.")] = None,
+    hidden: Annotated[int | None, _option("l: the convolutions' width; in phases, l, 2l and 3l.")] = None,
     mlp_depth: Annotated[int | None, _option("q: layers of the final perceptron.")] = None,
     dropout: Annotated[float | None, _option("Dropout rate.")] = None,
     standardize: Annotated[bool | None, _option("Standardise numeric node features.")] = None,
@@ -64,13 +65,17 @@ def classify(
     map_tol: Annotated[
         float | None, _option("The gain, in nats a node, that counts as EM improving.")
     ] = None,
-    epochs: Annotated[int | None, _option("The most epochs of each phase.")] = None,
-    patience: Annotated[int | None, _option("Epochs without improvement that end a phase.")] = None,
+    epochs: Annotated[int | None, _option("The most epochs of all cycles, or of each phase.")] = None,
+    patience: Annotated[int | None, _option("Epochs without improvement that end training.")] = None,
     monitor: Annotated[str | None, _option("Stop and search by validation loss, or accuracy.")] = None,
     batch_size: Annotated[int | None, _option("Graphs in a batch.")] = None,
-    pretrain_rate: Annotated[float | None, _option("Learning rate of pre-training.")] = None,
-    readout_rate: Annotated[float | None, _option("Learning rate of the readout.")] = None,
-    finetune_rate: Annotated[float | None, _option("Learning rate of fine-tuning.")] = None,
+    pretrain_rate: Annotated[float | None, _option("Phases: learning rate of pre-training.")] = None,
+    readout_rate: Annotated[float | None, _option("Phases: learning rate of the readout.")] = None,
+    finetune_rate: Annotated[float | None, _option("Phases: learning rate of fine-tuning.")] = None,
+    cycles: Annotated[int | None, _option("Cycles: how many, each twice as long as the last.")] = None,
+    rate: Annotated[float | None, _option("Cycles: the peak learning rate.")] = None,
+    sharpness: Annotated[float | None, _option("Cycles: the maps' β is multiplied by this over l.")] = None,
+    smoothing: Annotated[float | None, _option("Cycles: label smoothing.")] = None,
     weight_decay: Annotated[float | None, _option("AdamW's weight decay.")] = None,
     validation_fraction: Annotated[float | None, _option("Share of training graphs held out.")] = None,
     out: Out = None,
@@ -178,31 +183,3 @@ def _draw(run: "Run", folder: RunFolder) -> None:
         save_figure(
             folder.file("heatmaps.png"), classification.class_heatmaps(first["activity"], classes, title)
         )
-
-
-def predict_with(
-    estimator: Any, source: Path | None, folder: RunFolder, labels: Path | None = None, directed: bool = False
-) -> dict[str, Any]:
-    """Write predictions.csv for a collection or a single graph file, and score it if it has labels."""
-    import pandas as pd
-
-    from probgraph.files.collections import read_collection
-    from probgraph.files.writing import write_csv
-
-    if source is None:
-        raise InputError(
-            "Give the graphs to classify: a TU folder or zip, a folder of graph files, or one file."
-        )
-    collection = read_collection(source, labels, directed or None)
-    for note in *collection.notes, estimator.notes_[0]:
-        say(note)
-    probabilities = estimator.predict_proba(collection.graphs)
-    table = pd.DataFrame({"graph": collection.ids, "predicted": estimator.classes_[probabilities.argmax(1)]})
-    figures: dict[str, Any] = {"graphs": len(table)}
-    if collection.labels is not None:
-        table.insert(1, "label", collection.labels)
-        figures["accuracy"] = 100 * (table["label"].astype(str) == table["predicted"].astype(str)).mean()
-        say(f"Accuracy against their labels: {figures['accuracy']:.1f}%.")
-    columns = pd.DataFrame(probabilities, columns=[f"p_{label}" for label in estimator.classes_])
-    write_csv(folder.file("predictions.csv"), pd.concat([table, columns], axis=1))
-    return figures

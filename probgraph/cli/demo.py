@@ -34,12 +34,12 @@ def demo(out: Out = None, seed: Seed = 0, device: Device = "auto", overwrite: Ov
     communities(network, out=folder.path / "communities", seed=seed, device=device, overwrite=True)
 
     say(f"\n3. Classifying {_N_GRAPHS} digits as graphs of their inked pixels, with short training")
-    say(f"$ probgraph classify {graphs} --folds 3 --epochs 25 --hidden 20")
+    say(f"$ probgraph classify {graphs} --folds 3 --epochs 30 --cycles 2")
     classify(
         str(graphs),
         folds=3,
-        epochs=25,
-        hidden=20,
+        epochs=30,
+        cycles=2,
         out=folder.path / "classify",
         seed=seed,
         device=device,

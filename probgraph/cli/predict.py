@@ -11,13 +11,13 @@ from probgraph.errors import InputError
 
 _TABLES, _PAIRS, _GRAPHS = "For a map", "For communities", "For a graph classifier"
 _MAP = ("map", ("label", "id", "sep", "decimal"))
-# Each kind of model: the command that knows its input, and the options that apply.
+# Each kind of model: the module that knows its input, and the options that apply.
 _PREDICTORS = {
     "GTM": _MAP,
     "GTMClassifier": _MAP,
     "GTMRegressor": _MAP,
     "OSBM": ("communities", ("top",)),
-    "GraphClassifier": ("classify", ("labels", "directed")),
+    "GraphClassifier": ("predict_graphs", ("labels", "directed", "explain")),
 }
 
 
@@ -46,6 +46,12 @@ def predict(
     directed: Annotated[
         bool, typer.Option("--directed", help="Edges are arcs.", rich_help_panel=_GRAPHS)
     ] = False,
+    explain: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GRAPH", help="A graph to explain, by its id. May be repeated.", rich_help_panel=_GRAPHS
+        ),
+    ] = None,
     out: Out = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -66,6 +72,7 @@ def predict(
         "top": top,
         "labels": labels,
         "directed": directed,
+        "explain": explain,
     }
     options = {name: value for name, value in flags.items() if value}
     if stray := options.keys() - set(allowed):

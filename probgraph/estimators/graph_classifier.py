@@ -197,7 +197,8 @@ class GraphClassifier(ClassifierMixin, Estimator):
             raise InputError(f"label is {label!r}, and the classes are {', '.join(map(repr, classes))}.")
         target = int(probabilities.argmax()) if label is None else classes.index(label)
         (packed,) = self._pack(records)
-        scores, baseline = node_scores(self.network_, packed, target)
+        intrinsic = [feature.kind != "degree" for feature in self._features for _ in range(feature.width)]
+        scores, baseline = node_scores(self.network_, packed, target, intrinsic)
         region_scores = node_regions = None
         if self.network_.maps:
             places = node_places(self.network_, packed)

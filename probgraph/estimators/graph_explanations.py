@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 
@@ -68,10 +69,11 @@ class Explanation:
             for rank in range(len(graphs))
         )
 
-    def plot(self, training_graphs: Iterable[Any] | None = None) -> "Figure":
+    def plot(self, training_graphs: Iterable[Any] | None = None, *, attribute: Any = None) -> "Figure":
         """Draw the scores on the graph and on the maps.
 
         Given the graphs that `fit` was given, it also draws the nodes typical of each map's top region.
+        Nodes show their ids, or their values of ``attribute``.
         """
         from probgraph.plots.explanations import plot_explanation
 
@@ -80,9 +82,12 @@ class Explanation:
             records = as_records(training_graphs)
             for layer, rows in self.regions(top=1).groupby("layer"):
                 examples.append(
-                    [_surroundings(records, row.graph, row.node, layer) for row in rows.itertuples()]
+                    [
+                        _surroundings(records, row.graph, row.node, layer, attribute)
+                        for row in rows.itertuples()
+                    ]
                 )
-        return plot_explanation(self, self._graph.to_networkx(), examples)
+        return plot_explanation(self, self._graph.to_networkx(attribute), examples)
 
 
 def typical_nodes(
@@ -100,11 +105,11 @@ def _savable(node: Any) -> Any:
     return int(node) if isinstance(node, Integral) else node if isinstance(node, float) else str(node)
 
 
-def _surroundings(records: list[GraphRecord], number: int, node: Any, radius: int) -> tuple[Any, Any, int]:
+def _surroundings(
+    records: list[GraphRecord], number: int, node: Any, radius: int, attribute: Any
+) -> tuple[Any, Any, int]:
     """All that a layer sees of a node, the node, and its graph's number."""
-    import networkx as nx
-
     found = [own for own in records[number].ids if _savable(own) == node] if number < len(records) else []
     if not found:
         raise InputError("Give the graphs that fit was given, in the same order.")
-    return nx.ego_graph(records[number].to_networkx(), found[0], radius), found[0], number
+    return nx.ego_graph(records[number].to_networkx(attribute), found[0], radius), found[0], number

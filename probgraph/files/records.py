@@ -30,9 +30,16 @@ class GraphRecord:
     def ids(self) -> Sequence[Any]:
         return range(self.n_nodes) if self.names is None else self.names
 
-    def to_networkx(self) -> nx.Graph:
-        """The nodes and undirected edges alone."""
+    def to_networkx(self, attribute: Any = None) -> nx.Graph:
+        """The nodes and undirected edges, to draw. A node's ``text`` is its value of ``attribute``, if given."""
         graph, ids = nx.empty_graph(self.ids), self.ids
+        if attribute is not None:
+            if (values := self.attributes.get(attribute)) is None:
+                raise InputError(f"A graph lacks the attribute {attribute!r} on some or all of its nodes.")
+            for node, row in zip(ids, values.tolist(), strict=True):
+                graph.nodes[node]["text"] = " ".join(
+                    f"{x:.3g}" if isinstance(x, float) else str(x) for x in row
+                )
         graph.add_edges_from((ids[source], ids[target]) for source, target in self.arcs.T if source != target)
         return graph
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import fields
 from enum import IntEnum
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Self
 
 import torch
@@ -78,7 +78,7 @@ class GTMAggregation(Aggregation):
         super().__init__()
         check_choice("reduce", reduce, ("mean", "sum", "max"))
         _check_counts(in_channels=in_channels, out_channels=1 if out_channels is None else out_channels)
-        if not (isinstance(temperature, Real) and 0 < temperature < math.inf):
+        if not 0 < temperature < math.inf:
             raise InputError(f"temperature must be a positive number; got {temperature!r}.")
         self.temperature = float(temperature)
         self._specification = grid, basis, basis_width, regularization, estimate

@@ -14,11 +14,13 @@ from probgraph.nn.training import Trained
 _PATH_POINTS = 128
 
 
-def node_scores(network: Trained, graph: Graphs, target: int) -> tuple[Tensor, float]:
+def node_scores(network: Trained, graph: Graphs, target: int, intrinsic: list[bool]) -> tuple[Tensor, float]:
     """Each node's part in the log odds of class ``target``, and the log odds that an average graph gets.
 
     Integrated gradients (Sundararajan et al.) share the difference among the pooled values. Each of those is
-    a mean, a sum or a maximum, so its part goes to the nodes exactly.
+    a mean, a sum or a maximum, so its part goes to the nodes exactly. A node keeps what its ``intrinsic``
+    input columns earn. The rest comes from its neighbours too, and is shared evenly with them: otherwise a hub
+    and its leaves get large scores that only cancel.
     """
     with torch.no_grad():
         vectors = network.node_vectors(graph)
@@ -34,14 +36,19 @@ def node_scores(network: Trained, graph: Graphs, target: int) -> tuple[Tensor, f
     with torch.enable_grad():
         path = (start + (steps[:, None] + 1) / 2 * (pooled - start)).requires_grad_()
         slopes = torch.autograd.grad(log_odds(path) @ weights / 2, path)[0].sum(0)
-    scores = torch.zeros_like(vectors[0][:, 0])
+    kept, shared = torch.zeros_like(vectors[0][:, 0]), torch.zeros_like(vectors[0][:, 0])
     for x, slope, usual in zip(vectors, slopes.split(widths), start.split(widths), strict=True):
         (of_mean, of_sum, of_max), (mean, total, largest) = slope.view(3, -1), usual.view(3, -1)
         winners = torch.isclose(x, x.amax(0), atol=1e-6).to(x)  # nodes that tie share a maximum
-        scores += (x - mean) @ of_mean / len(x) + (x - total / len(x)) @ of_sum
-        scores += (winners * (x - largest)) @ (of_max / winners.sum(0))
+        earned = (x - mean) * of_mean / len(x) + (x - total / len(x)) * of_sum
+        earned += winners * (x - largest) * of_max / winners.sum(0)
+        own = earned @ x.new_tensor(intrinsic) if x is vectors[0] else 0
+        kept += own
+        shared += earned.sum(1) - own
+    shared /= graph.incoming.counts + 1
+    sources, targets = graph.incoming.edge_index
     with torch.no_grad():
-        return scores, float(log_odds(start[None]))
+        return (kept + shared).index_add(0, sources, shared[targets]), float(log_odds(start[None]))
 
 
 def node_places(network: Trained, graphs: Graphs) -> Tensor:

@@ -145,7 +145,7 @@ class Committee(nn.Module):
         return self.members[-1].pooled(graphs)
 
     def node_vectors(self, graphs: Graphs) -> list[Tensor]:
-        """All that is pooled, for each member in turn."""
+        """All that is pooled, for each member in turn. Each starts with the same tensor, X."""
         x = dense(graphs.x)
         return [
             nodes

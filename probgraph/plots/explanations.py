@@ -46,16 +46,29 @@ def _draw_scores(ax: Axes, explanation: Any, graph: nx.Graph) -> None:
     nodes, scores = [explanation.nodes[row] for row in shown], explanation.node_scores[shown]
     places, area = _draw_edges(ax, graph, nodes), min(300, 12_000 / len(nodes))
     dots = ax.scatter(
-        *places.T, area, scores, cmap=_COLORS, norm=CenteredNorm(), edgecolors="0.5", linewidths=0.5
+        places[:, 0],
+        places[:, 1],
+        area,
+        scores,
+        cmap=_COLORS,
+        norm=CenteredNorm(),
+        edgecolors="0.5",
+        linewidths=0.5,
     )
     ax.figure.colorbar(
         dots, ax=ax, location="bottom", shrink=0.6, aspect=30, label="a node's part in the log odds"
     )
     for layer, regions in enumerate(() if explanation.node_regions is None else explanation.node_regions):
         inside = places[regions[shown] == explanation.region_scores[layer].argmax()]
-        ax.scatter(*inside.T, area * (1.3 + 0.3 * layer) ** 2, facecolors="none", edgecolors=_RINGS[layer])
+        ax.scatter(
+            inside[:, 0],
+            inside[:, 1],
+            area * (1.3 + 0.3 * layer) ** 2,
+            facecolors="none",
+            edgecolors=_RINGS[layer],
+        )
     for node, place, score in zip(nodes, places, scores, strict=True) if len(nodes) <= _MOST_NAMES else ():
-        name = short_label(node, 12)
+        name = short_label(graph.nodes[node].get("text", node), 12)
         color = "white" if len(name) <= 3 and abs(score) > 0.6 * np.abs(scores).max() else "black"
         ax.annotate(
             name,
@@ -86,7 +99,17 @@ def _draw_example(ax: Axes, example: Example, color: str) -> None:
     graph, center, number = example
     nodes = list(nx.bfs_tree(graph, center))[:_MOST_NAMES]
     places = _draw_edges(ax, graph, nodes)
-    ax.scatter(*places.T, [70] + [22] * (len(nodes) - 1), [color] + ["0.7"] * (len(nodes) - 1))
+    ax.scatter(
+        places[:, 0], places[:, 1], [70] + [22] * (len(nodes) - 1), [color] + ["0.7"] * (len(nodes) - 1)
+    )
+    for node, place in zip(nodes, places, strict=True):
+        ax.annotate(
+            short_label(graph.nodes[node].get("text", ""), 8),
+            place,
+            (4, 3),
+            textcoords="offset points",
+            size=7,
+        )
     ax.set_title(f"Typical: graph {number},\nnode {short_label(center)}", fontsize=8)
 
 
