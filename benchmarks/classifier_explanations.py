@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.classifier_accuracy import read_folds
@@ -38,18 +39,23 @@ def novelty(data):
     for left_out in np.unique(labels).tolist():
         is_new = labels == left_out
         training, test = np.flatnonzero(~is_new & ~tested), np.flatnonzero(is_new | tested)
-        classifier = GraphClassifier(random_state=0).fit([graphs[i] for i in training], labels[training])
-        yield {"left_out": left_out, **_aucs(classifier, [graphs[i] for i in test], is_new[test])}
+        known, others = ([graphs[i] for i in side] for side in (training, test))
+        yield {"left_out": left_out, **_aucs(known, labels[training], others, is_new[test])}
     graphs, labels = motif_graphs("house or ring", 300, 0)
-    classifier = GraphClassifier(random_state=0).fit(graphs[:200], labels[:200])
     grids = motif_graphs("grid or nothing", 200, 1)[0][1::2]
-    yield {"left_out": "planted grid", **_aucs(classifier, graphs[200:] + grids, np.arange(200) >= 100)}
+    yield {
+        "left_out": "planted grid",
+        **_aucs(graphs[:200], labels[:200], graphs[200:] + grids, np.arange(200) >= 100),
+    }
 
 
-def _aucs(classifier, graphs, is_new):
+def _aucs(training, labels, graphs, is_new):
+    classifier = GraphClassifier(random_state=0).fit(training, labels)
+    roots = (classifier.lattice_activity(own).reshape(len(own), -1) ** 0.5 for own in (graphs, training))
     return {
         "novelty_auc": roc_auc_score(is_new, classifier.novelty(graphs)),
         "low_confidence_auc": roc_auc_score(is_new, -classifier.predict_proba(graphs).max(1)),
+        "nearest_activity_auc": roc_auc_score(is_new, cdist(*roots).min(1)),
     }
 
 

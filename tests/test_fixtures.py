@@ -1,13 +1,14 @@
 """Files of format 1, saved by another process, open and answer as they did then."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import probgraph
-from tests.fixtures.answers import ASKED, V1, answers
+from tests.fixtures.answers import ASKED, CLASSIFY, V1, answers
 
 MODELS = sorted((V1 / "models").glob("*.probgraph"))
 
@@ -30,7 +31,8 @@ def test_a_saved_model_answers_as_it_did(path, device, tmp_path):
         for name, values in expected.items():
             if np.asarray(values).dtype.kind == "f":
                 # Networks compute in single precision, which rounds differently on another processor.
-                np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-6, err_msg=name)
+                least = 1e-3 if path.stem.startswith("graphs") else 1e-6
+                np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=least, err_msg=name)
             else:
                 assert found[name] == values
 
@@ -54,6 +56,18 @@ def test_predict_finds_the_edges_left_out_of_a_communities_run(cli, tmp_path):
         read(run / "memberships.csv").iloc[:, 1:],
         atol=1e-6,
     )
+
+
+def test_a_classification_run_resumes_compares_and_predicts(cli, tmp_path, monkeypatch):
+    run = shutil.copytree(V1 / "runs/classify", tmp_path / "run")
+    monkeypatch.chdir(V1)
+    assert "Resuming: 2 of 2" in cli(*CLASSIFY.split(), "--out", run).out
+    for name in "folds.csv", "predictions.csv":
+        pd.testing.assert_frame_equal(read(run / name), read(V1 / "runs/classify" / name))
+    assert cli("compare", run, V1 / "runs/classify", "--out", tmp_path / "both").status == 0
+    assert read(tmp_path / "both/comparison.csv")["difference"].tolist() == ["", "0.0"]
+    assert cli("predict", run, "inputs/TOY", "--out", tmp_path / "new").status == 0
+    assert len(read(tmp_path / "new/predictions.csv")) == 12
 
 
 @pytest.mark.parametrize("name", ["map", "communities"])

@@ -28,6 +28,7 @@ MEMBERS = {
     "transform",
     "GTMClassifier": "fit from_map in_domain n_iter_ predict predict_proba save",
     "GTMRegressor": "fit from_map in_domain n_iter_ predict save",
+    "GraphClassifier": "explain fit lattice_activity novelty predict predict_proba save transform",
     "OSBM": "fit missing_links predict_proba sample sample_posterior save to_frame to_networkx",
 }
 

@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise, zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -109,9 +110,9 @@ class Network(nn.Module):
         layers = zip(self.readouts, self.activations(graphs), strict=True)
         return [dense(graphs.x), *(readout(x, graphs).nodes for readout, x in layers)]
 
-    def mean_pooled(self) -> Tensor:
+    def mean_pooled(self) -> Any:
         """h_G of an average training graph."""
-        return torch.as_tensor(self.head.norm.running_mean)
+        return self.head.norm.running_mean
 
     def decide(self, pooled: list[Tensor]) -> Tensor:
         return self.head(pooled, None)

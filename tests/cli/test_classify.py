@@ -47,6 +47,16 @@ def test_classify_refit_and_predict_on_graph_files(cli, tmp_path):
         table = pd.read_csv(tmp_path / name / "predictions.csv")
         np.testing.assert_allclose(table.filter(like="p_"), model.predict_proba(graphs), atol=1e-6)
         assert set(table["predicted"]) <= {r"$\x$", "'=1+1"}
+        np.testing.assert_allclose(table["novelty"], model.novelty(graphs), atol=1e-3)
+
+    assert cli("predict", out, data, "--explain", "03", "--out", tmp_path / "why").status == 0
+    nodes = pd.read_csv(tmp_path / "why" / "explanation4_nodes.csv").sort_values("node")
+    np.testing.assert_allclose(nodes["score"], model.explain(GRAPHS[3]).node_scores, atol=1e-5)
+    assert {"explanation4.png", "explanation4_regions.csv"} < {
+        file.name for file in (tmp_path / "why").iterdir()
+    }
+    refused = cli("predict", out, data, "--explain", "3", "--out", tmp_path / "why not")
+    assert refused.status == 2 and "matches 0 graphs" in refused.err
 
 
 @pytest.mark.usefixtures("no_pictures")

@@ -27,9 +27,14 @@ def quick(model="gtm", **settings):
     return GraphClassifier(model, **{**QUICK, "random_state": 0, "device": "cpu", **settings})
 
 
+@pytest.fixture(scope="module", params=LEARNING)
+def preset(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def fitted():
-    return quick().fit(GRAPHS, LABELS)
+def fitted(preset):
+    return quick(preset=preset).fit(GRAPHS, LABELS)
 
 
 def columns(training, new=None, wanted=None):
@@ -45,8 +50,8 @@ def path_with(**attributes):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_each_model_learns_structure_unless_blind_and_survives_saving(model, tmp_path):
-    classifier = quick(model, **LEARNING).fit(GRAPHS, LABELS, validation=rings_and_stars(20, seed=2))
+def test_each_model_learns_structure_unless_blind_and_survives_saving(model, preset, tmp_path):
+    classifier = quick(model, **LEARNING[preset]).fit(GRAPHS, LABELS, validation=rings_and_stars(20, seed=2))
     accuracy = classifier.score(NEW_GRAPHS, NEW_LABELS)
     assert accuracy < 0.75 if model == "blind" else accuracy >= 0.9
     classifier.save(tmp_path / "model")
@@ -55,8 +60,8 @@ def test_each_model_learns_structure_unless_blind_and_survives_saving(model, tmp
         assert copy.classes_.tolist() == ["ring", "star"] and copy.settings_ == classifier.settings_
 
 
-def test_blind_ignores_edges():
-    classifier = quick("blind").fit(GRAPHS, LABELS)
+def test_blind_ignores_edges(preset):
+    classifier = quick("blind", preset=preset).fit(GRAPHS, LABELS)
     bare = [nx.create_empty_copy(graph) for graph in GRAPHS]
     np.testing.assert_array_equal(classifier.transform(bare), classifier.transform(GRAPHS))
 
@@ -74,17 +79,18 @@ def test_a_graph_is_predicted_alike_alone_in_a_batch_and_shuffled(fitted):
 
 @pytest.mark.parametrize("model", ["gtm", "som", "gin"])
 @pytest.mark.parametrize(("sizes", "batch_size"), [([6] * 33, 32), ([0, 0, 0, 1, 0, 0, 1, 3, 0], 2)])
-def test_awkward_batches_train(model, sizes, batch_size):
+def test_awkward_batches_train(model, preset, sizes, batch_size):
     graphs = random_data(sizes)
-    classifier = quick(model, batch_size=batch_size).fit(graphs, validation=(graphs[:2], None))
+    classifier = quick(model, preset=preset, batch_size=batch_size).fit(graphs, validation=(graphs[:2], None))
     assert np.isfinite(classifier.predict_proba(graphs)).all()
 
 
-def test_one_seed_gives_one_result_even_in_threads_and_leaves_the_callers_state():
+def test_one_seed_gives_one_result_even_in_threads_and_leaves_the_callers_state(preset):
     before, numpy_before = torch.get_rng_state(), np.random.get_state()[1].copy()  # noqa: NPY002
     with ThreadPoolExecutor(3) as threads:
         first, second, other = threads.map(
-            lambda seed: quick(random_state=seed).fit(GRAPHS, LABELS).predict_proba(GRAPHS), [3, 3, 4]
+            lambda seed: quick(preset=preset, random_state=seed).fit(GRAPHS, LABELS).predict_proba(GRAPHS),
+            [3, 3, 4],
         )
     assert np.array_equal(first, second) and not np.array_equal(first, other)
     assert torch.equal(torch.get_rng_state(), before)
@@ -95,15 +101,16 @@ def test_one_seed_gives_one_result_even_in_threads_and_leaves_the_callers_state(
 def test_scikit_learn_conventions():
     assert set(SETTINGS) < set(GraphClassifier().get_params())
     assert clone(quick(grid=[3, 4])).grid == [3, 4]
-    assert cross_val_score(quick("gin", **LEARNING), GRAPHS, LABELS, cv=2).mean() > 0.8
+    assert cross_val_score(quick("gin", **LEARNING["tuned"]), GRAPHS, LABELS, cv=2).mean() > 0.8
     with pytest.raises(NotFittedError):
         quick().predict(GRAPHS)
 
 
 def test_transform_feeds_the_head_and_activity_has_the_lattices_shape(fitted):
     vectors = torch.from_numpy(fitted.transform(GRAPHS))
-    expected = fitted.network_.head([vectors], None).softmax(1).detach()
-    np.testing.assert_allclose(fitted.predict_proba(GRAPHS), expected, atol=1e-5)
+    network = fitted.network_.members[-1] if fitted.preset == "tuned" else fitted.network_
+    logits = network(Graphs.join(fitted._pack(as_records(GRAPHS)))).view(-1, 40, 2)[-1]
+    torch.testing.assert_close(network.head([vectors], None), logits)
     activity = fitted.lattice_activity(GRAPHS)
     assert activity.shape == (40, 3, 4, 5) and activity.max() <= 1 and activity.sum((2, 3)).min() > 0.999
 
@@ -119,8 +126,8 @@ def test_pyg_and_networkx_forms_of_a_graph_agree():
     assert classifier.classes_.tolist() == [-1, 5]
 
 
-def test_class_weights_move_the_decision():
-    settings = {**LEARNING, "model": "blind", "epochs": 8}
+def test_class_weights_move_the_decision(preset):
+    settings = {**LEARNING[preset], "model": "blind", "epochs": 8}
     for label in "ring", "star":
         predicted = quick(**settings, class_weight={label: 100}).fit(GRAPHS, LABELS).predict(NEW_GRAPHS)
         assert (predicted == label).mean() > 0.9
@@ -132,8 +139,8 @@ def test_class_weights_move_the_decision():
     np.testing.assert_array_equal(balanced, explicit)
 
 
-def test_search_keeps_the_trial_with_the_best_validation_score():
-    classifier = quick(search=3).fit(GRAPHS, LABELS, validation=(NEW_GRAPHS, NEW_LABELS))
+def test_search_keeps_the_trial_with_the_best_validation_score(preset):
+    classifier = quick(preset=preset, search=3).fit(GRAPHS, LABELS, validation=(NEW_GRAPHS, NEW_LABELS))
     best = min(classifier.trials_, key=lambda trial: trial["validation_loss"])
     assert len({trial["validation_loss"] for trial in classifier.trials_}) == 3
     assert {trial["hidden"] for trial in classifier.trials_} == {QUICK["hidden"]}
@@ -173,6 +180,7 @@ def test_names_and_partial_attributes_are_left_out_and_kinds_can_be_chosen():
 
 
 def test_mistakes_are_named(fitted, monkeypatch):
+    rate = "rate" if fitted.preset == "tuned" else "pretrain_rate"
     for message, mistake in {
         "2 to 1,000 classes": lambda: quick().fit(GRAPHS, ["a"] * 40),
         "40 and 39": lambda: quick().fit(GRAPHS, LABELS[1:]),
@@ -184,7 +192,9 @@ def test_mistakes_are_named(fitted, monkeypatch):
         "class_weight names 'cube'": lambda: quick(class_weight={"cube": 2}).fit(GRAPHS, LABELS),
         "model must be": lambda: quick("svm").fit(GRAPHS, LABELS),
         "preset must be": lambda: quick(preset="paper:MUTAG").fit(GRAPHS, LABELS),
-        "not finite": lambda: quick(pretrain_rate=1e30).fit(GRAPHS, LABELS),
+        "not finite": lambda: quick(preset=fitted.preset, **{rate: 1e30}).fit(GRAPHS, LABELS),
+        "readout_rate is for training in phases": lambda: quick(readout_rate=0.1).fit(GRAPHS, LABELS),
+        "cycles is for training in cycles": lambda: quick(preset="paper", cycles=2).fit(GRAPHS, LABELS),
         "'mass'.*atom, charge": lambda: quick(node_features=["mass"]).fit(GRAPHS, LABELS),
         r"\[graph\]": lambda: fitted.predict(GRAPHS[0]),
         "Graph 0 is a ndarray": lambda: fitted.predict([np.eye(3)]),
@@ -201,21 +211,27 @@ def test_mistakes_are_named(fitted, monkeypatch):
 
 
 @pytest.mark.parametrize("model", ["gtm", "som", "gin"])
-def test_no_tensor_is_made_on_the_default_device(model, monkeypatch):
+def test_no_tensor_is_made_on_the_default_device(model, preset, monkeypatch):
     """The GPU's code path, on the CPU. A tensor that ignores the data's device lands on "meta" and fails."""
     monkeypatch.setattr(fused, "has_kernels", lambda x: False)
-    classifier = quick(model, class_weight="balanced", map_start="random" if model == "gtm" else "pca")
+    classifier = quick(
+        model, preset=preset, class_weight="balanced", map_start="random" if model == "gtm" else "pca"
+    )
     expected = clone(classifier).fit(GRAPHS, LABELS).predict_proba(GRAPHS)
     with torch.device("meta"):
         np.testing.assert_array_equal(classifier.fit(GRAPHS, LABELS).predict_proba(GRAPHS), expected)
+        assert np.isfinite(classifier.explain(GRAPHS[0]).node_scores).all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", ["gtm", "som", "pooling", "gin"])
-def test_the_gpu_learns_and_agrees_with_the_cpu(model, tmp_path):
-    classifier = quick(model, **LEARNING, device="cuda").fit(GRAPHS, LABELS)
+def test_the_gpu_learns_and_agrees_with_the_cpu(model, preset, tmp_path):
+    classifier = quick(model, **LEARNING[preset], device="cuda").fit(GRAPHS, LABELS)
     assert all(parameter.is_cuda for parameter in classifier.network_.parameters())
     assert classifier.score(NEW_GRAPHS, NEW_LABELS) >= 0.9
     classifier.save(tmp_path / "model")
     on_cpu = probgraph.load(tmp_path / "model", "cpu")
     np.testing.assert_allclose(on_cpu.predict_proba(GRAPHS), classifier.predict_proba(GRAPHS), atol=1e-2)
+    np.testing.assert_allclose(
+        *(own.explain(GRAPHS[0]).node_scores for own in (on_cpu, classifier)), atol=0.05
+    )

@@ -43,8 +43,10 @@ def test_repeats_have_their_own_folds_and_seeds():
 
 
 @pytest.mark.parametrize("settings", [{"model": "gtm"}, {"model": "som"}, {"model": "gtm", "search": 2}])
+@pytest.mark.parametrize("preset", ["tuned", "paper"])
 @pytest.mark.parametrize("split", [{"test": [0, 1, 2]}, {"test": [0, 1, 2], "validation": [3, 4]}])
-def test_the_weights_do_not_depend_on_test_graphs_or_their_labels(settings, split, monkeypatch):
+def test_the_weights_do_not_depend_on_test_graphs_or_their_labels(settings, preset, split, monkeypatch):
+    settings = {**settings, "preset": preset}
     weights, fit = [], GraphClassifier.fit
 
     def watched(self, *arguments, **options):

@@ -155,6 +155,43 @@ def test_compiles_without_a_break_once_fitted(fitted):
     torch.testing.assert_close(compiled(x), fitted(x, index))
 
 
+def test_trains_under_compile_as_it_does_eagerly():
+    def losses(prepare):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            embed, aggr = torch.nn.Linear(3, 3), GTMAggregation(3, out_channels=1, **SMALL)
+        model = prepare(lambda x: aggr(embed(x), torch.arange(64) // 16, dim_size=4))
+        optimizer = torch.optim.SGD([*embed.parameters(), *aggr.parameters()], 0.1)
+        for seed in range(5):
+            optimizer.zero_grad()
+            (loss := (model(sheet(64, seed)) - 1).square().mean()).backward()
+            optimizer.step()
+            yield loss.item()
+
+    eager = list(losses(lambda model: model))
+    assert list(losses(lambda model: torch.compile(model, backend="aot_eager"))) == pytest.approx(
+        eager, rel=1e-3
+    )
+    assert eager[-1] < eager[0] / 2
+
+
+def test_temperature_softens_the_output_and_leaves_the_map_and_its_likelihood():
+    x = sheet() * 7 + 2
+    plain, warm = (GTMAggregation(3, temperature=t, **SMALL).fit(x) for t in (1, 4))
+    centers, variance = plain.centers * plain.scale + plain.origin, float(plain.scale**2 / plain.precision)
+    logs = np.transpose([multivariate_normal(center, variance).logpdf(x) for center in centers])
+    np.testing.assert_allclose(warm.responsibilities(x), softmax(logs / 4, axis=1), atol=1e-4)
+    np.testing.assert_allclose(warm.log_likelihood(x), logsumexp(logs, axis=1) - np.log(20), atol=1e-3)
+
+
+def test_partial_fit_moves_a_fixed_map(fitted):
+    moved = sheet(seed=1) + 1
+    before = fitted.eval().log_likelihood(moved).mean()
+    for _ in range(5):
+        fitted.partial_fit(moved)
+    assert fitted.log_likelihood(moved).mean() > before + 5
+
+
 def test_fit_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     GTMAggregation(3, **SMALL).fit(sheet(), start="random")
@@ -170,6 +207,8 @@ def test_mistakes_are_named_and_leave_the_map(fitted):
         "max_epochs": lambda: fitted.fit(sheet(), max_epochs=0),
         "last axis": lambda: fitted(torch.zeros(3, 3), dim=1),
         "reduce must be": lambda: GTMAggregation(3, reduce="median"),
+        "temperature": lambda: GTMAggregation(3, temperature=0),
+        "no map yet": lambda: GTMAggregation(3).log_likelihood(sheet()),
         "out_channels": lambda: GTMAggregation(3, out_channels=0),
     }.items():
         with pytest.raises(InputError, match=message):

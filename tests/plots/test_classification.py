@@ -30,3 +30,7 @@ def test_curves_mark_the_epoch_kept():
     loss, accuracy = learning_curves([[{"name": "training", "curves": curves, "best_epoch": 2}]]).axes
     assert loss.lines[-1].get_xydata().tolist() == [[2, 2.5]]
     assert accuracy.lines[0].get_ydata().tolist() == [50, 70, 60]
+    loss, _ = learning_curves(
+        [[{"name": "training", "curves": curves, "best_epoch": 3, "snapshots": [1, 3]}]]
+    ).axes
+    assert loss.lines[-1].get_xydata().tolist() == [[1, 4], [3, 3]]
