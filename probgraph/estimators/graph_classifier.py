@@ -35,7 +35,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         node_features: The node attributes to use, or a dict from each to ``"number"`` or ``"category"``. By
             default: ``x`` of PyG graphs, all complete attributes of networkx graphs, and else ``"degree"``.
         class_weight: ``"balanced"``, or a dict from label to weight.
-        training, ..., search: Each overrides the preset unless it is None. docs/classification.md lists them.
+        training, ..., search: Each overrides the preset unless it is None. docs/classifier.md lists them.
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.

@@ -1,4 +1,4 @@
-"""The settings of a graph classifier, the published presets, and the paper's search space."""
+"""The settings of a graph classifier, the presets, and the paper's search space."""
 
 import difflib
 import itertools
@@ -21,7 +21,7 @@ MAX_LATTICE_NODES = 10_000
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are the preset ``paper``. docs/classification.md describes each setting."""
+    """The defaults are the preset ``paper``. docs/classifier.md describes each setting."""
 
     training: str = "phases"
     hidden: int = 50
