@@ -147,6 +147,11 @@ def _fit(gtm: "GTM", data: "Table", weights: Any, search: bool) -> tuple["GTM", 
     columns = "standardised" if gtm.standardize else "raw"
     lattice = _describe(gtm.model_.grid, gtm.model_.basis)
     say(f"Fitted {lattice} to {columns} columns: {ending} {gtm.n_iter_} iterations.")
+    if gtm._has_collapsed():
+        say(
+            "The map shrank to a point: the rows are too few, or too much like noise, to support one. "
+            "Try --basis 2x2 --regularization 0.1."
+        )
     return gtm, figures | {
         "elbo": gtm.history_[-1],
         "iterations": gtm.n_iter_,

@@ -112,6 +112,12 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
         if self.tol > 0 and not converged:
             message = f"The map was still improving after max_iter={self.max_iter} iterations. Raise it."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        if self._has_collapsed():
+            message = (
+                "The map shrank to a point: the rows are too few, or too much like noise, to support one. "
+                "Try fewer bases with a small fixed regularization, or estimate='point'."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
     def partial_fit(
@@ -182,6 +188,11 @@ class GTM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, PosteriorMixin, Map
                 "probgraph.models.WeightedRows(X, sample_weight)."
             )
         return self.model_.prepare(WeightedRows(source.rows, source.weights)), table_names(table)
+
+    def _has_collapsed(self) -> bool:
+        """Whether the centres lie within a tenth of the noise's deviation, so that all rows get one place."""
+        state = MapState.of(self.model_, self.guide_)
+        return bool(self._em.updates.centers(state).var(0).sum() * state.precision < 0.01)
 
     def _specify(self) -> tuple[MapUpdates, GTMModel]:
         check_choice("method", self.method, ("auto", "cavi", "svi"))

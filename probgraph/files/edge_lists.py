@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 import pandas as pd
 
 from probgraph.errors import InputError
 from probgraph.files.cells import open_text, split_lines, to_grid, workbook_rows
+from probgraph.files.spellings import as_shown
 from probgraph.files.tables import read_frame
 
 _NODE = "(node|vertex|id|name|gene|protein|user)"
@@ -63,14 +64,25 @@ def read_edge_list(path: Path, *, lone_first_pair_is_data: bool = False) -> Edge
     return result
 
 
-def read_node_list(path: Path) -> list[str]:
-    """One id a line, or a table with a column such as ``id`` or ``node`` (else its first)."""
-    grid = _read_grid(path, EdgeList(), node_list=True)
+def read_node_list(path: Path, known: set[str], notes: list[str]) -> list[str]:
+    """One id a line, or a table with a column such as ``id`` or ``node`` (else its first).
+
+    An id that reads the same as one of the ``known`` ones, whatever its encoding, is that one.
+    """
+    grid = _read_grid(path, EdgeList(notes=notes), node_list=True)
     column = id_column(grid.iloc[0])
     ids = grid.iloc[:, 0] if column is None else grid.iloc[1:, column]
     if (ids == "").any():
         raise InputError(f"{path}, line {(ids == '').idxmax()} lacks a node id.")
-    return ids.tolist()
+    spellings = {as_shown(node): node for node in sorted(known)}
+    listed = [node if node in known else spellings.get(as_shown(node), node) for node in ids]
+    strangers = takewhile(lambda node: node not in known, listed[:20] if column is None else ())
+    if (header := id_column(strangers)) is not None:
+        raise InputError(
+            f"{path}, line {ids.index[header]}: {listed[header]!r} could be a node, or a header under a title. "
+            "Start the file with the header id, and remove any title."
+        )
+    return listed
 
 
 def id_column(names: Iterable[str]) -> int | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
@@ -46,9 +47,12 @@ def read_graph(
 
     graph = nx.DiGraph() if directed else nx.Graph()
     if nodes is not None:
-        graph.add_nodes_from(
-            read_node_list(existing_file(nodes)) if isinstance(nodes, str | Path) else map(str, nodes)
-        )
+        known = {*attributes, *chain.from_iterable(pairs)}
+        if isinstance(nodes, str | Path):
+            nodes = read_node_list(existing_file(nodes), known, notes)
+        graph.add_nodes_from(map(str, nodes))
+        if added := [node for node in graph if node not in known]:
+            notes.append(f"Isolated nodes from the node list: {len(added):,}, such as {added[0]!r}.")
     n_listed = len(graph)
     graph.add_nodes_from(attributes.items())
     graph.add_edges_from(pairs)

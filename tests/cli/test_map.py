@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.spatial.distance import pdist, squareform
+from sklearn.datasets import load_iris
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import KNNImputer
 
 import probgraph
@@ -124,3 +126,13 @@ def test_oil_flow_is_imputed_better_than_by_neighbours(shared_data):
     error = np.linalg.norm(GTM().fit(holed).impute(holed) - rows)
     assert error < np.linalg.norm(np.where(np.isnan(holed), np.nanmean(holed, 0), rows) - rows) / 2
     assert error < np.linalg.norm(KNNImputer().fit_transform(holed) - rows)
+
+
+def test_a_map_that_shrinks_to_a_point_says_so_and_its_advice_works(cli, tmp_path):
+    rows = load_iris(as_frame=True).data[::15]
+    rows.to_csv(tmp_path / "few.csv", index=False)
+    assert "shrank to a point" in cli("map", tmp_path / "few.csv", "--out", tmp_path / "a").out
+    ran = cli("map", tmp_path / "few.csv", "--basis", "2x2", "--regularization", 0.1, "--out", tmp_path / "b")
+    assert "shrank" not in ran.out and np.ptp(pd.read_csv(tmp_path / "b/coordinates.csv")["x"]) > 1
+    with pytest.warns(ConvergenceWarning, match="shrank to a point"):
+        assert np.ptp(GTM(regularization="auto", standardize=True).fit_transform(rows)) < 0.05

@@ -101,6 +101,17 @@ def test_node_list_adds_isolated_nodes_and_sets_the_order(read, tmp_path, listin
     assert list(read("a b\n", nodes=tmp_path / "nodes.csv")) == ["Far Away", "b", "a"]
 
 
+def test_a_node_list_finds_accented_ids_and_does_not_take_a_title_for_a_node(read, tmp_path):
+    listing = tmp_path / "nodes.csv"
+    listing.write_text("Lone\nZoe\u0308\nname\n", encoding="utf-8")
+    graph = read("source,target\nZo\u00eb,name\n", nodes=listing)
+    assert list(graph) == ["Lone", "Zo\u00eb", "name"]
+    assert "Isolated nodes from the node list: 1, such as 'Lone'." in graph.graph["notes"]
+    listing.write_text("Our members\n\nID\na\n")
+    with pytest.raises(InputError, match="line 3: 'ID' could be a node, or a header under a title"):
+        read("a b\n", nodes=listing)
+
+
 def test_pajek_edges_after_arcs_run_both_ways(read):
     graph = read("*Vertices 3\n*Arcs\n1 2\n*Edges\n2 3\n", "g.net")
     assert sorted(graph.edges) == [("1", "2"), ("2", "3"), ("3", "2")]
