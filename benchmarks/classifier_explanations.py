@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.classifier_accuracy import read_folds
-from benchmarks.planted_motifs import TASKS, motif_auc, motif_graphs
+from benchmarks.planted_motifs import TASKS, auc_of, motif_auc, motif_graphs
 from probgraph import GraphClassifier
 from probgraph.files.writing import write_json
 
@@ -29,6 +29,10 @@ def motifs(data):
                 "seed": seed,
                 "accuracy": accuracy,
                 "auc": motif_auc(classifier, graphs[201::2]),
+                "auc_of_the_other_motif": TASKS[task][1] and motif_auc(classifier, graphs[200::2]),
+                "auc_of_degree": np.mean(
+                    [auc_of(graph, [d for _, d in graph.degree]) for graph in graphs[201::2]]
+                ),
             }
 
 
@@ -41,12 +45,14 @@ def novelty(data):
         training, test = np.flatnonzero(~is_new & ~tested), np.flatnonzero(is_new | tested)
         known, others = ([graphs[i] for i in side] for side in (training, test))
         yield {"left_out": left_out, **_aucs(known, labels[training], others, is_new[test])}
-    graphs, labels = motif_graphs("house or ring", 300, 0)
-    grids = motif_graphs("grid or nothing", 200, 1)[0][1::2]
-    yield {
-        "left_out": "planted grid",
-        **_aucs(graphs[:200], labels[:200], graphs[200:] + grids, np.arange(200) >= 100),
-    }
+    for seed in range(5):
+        graphs, labels = motif_graphs("house or ring", 300, seed)
+        grids = motif_graphs("grid or nothing", 200, seed + 10)[0][1::2]
+        yield {
+            "seed": seed,
+            "left_out": "planted grid",
+            **_aucs(graphs[:200], labels[:200], graphs[200:] + grids, np.arange(200) >= 100),
+        }
 
 
 def _aucs(training, labels, graphs, is_new):

@@ -24,7 +24,8 @@ def motif_graphs(task, n_graphs, seed):
 
 def motif_auc(classifier, graphs):
     """The mean over the graphs, each explained for the class that it is predicted to have."""
-    explanations = map(classifier.explain, graphs)
-    return np.mean(
-        [roc_auc_score([node[0] == "m" for node in own.nodes], own.node_scores) for own in explanations]
-    )
+    return np.mean([auc_of(graph, classifier.explain(graph).node_scores) for graph in graphs])
+
+
+def auc_of(graph, scores):
+    return roc_auc_score([node[0] == "m" for node in graph], scores)

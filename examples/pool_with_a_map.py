@@ -40,7 +40,7 @@ class Net(torch.nn.Module):
 graphs = [example(seed) for seed in range(400)]
 model = Net()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-for _ in range(15):
+for _ in range(45):
     for batch in DataLoader(graphs[:300], batch_size=32, shuffle=True):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(batch), batch.y).backward()

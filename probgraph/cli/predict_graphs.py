@@ -1,8 +1,10 @@
 """``probgraph predict`` for a graph classifier."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 
@@ -27,7 +29,11 @@ def predict_with(
         raise InputError(
             "Give the graphs to classify: a TU folder or zip, a folder of graph files, or one file."
         )
-    collection = read_collection(source, labels, directed or None)
+    collection = read_collection(source, labels, directed or estimator._directed or None)
+    if estimator._directed:
+        say("The model was trained on directed graphs, so edges are read as arcs.")
+    elif estimator._model != "blind" and any(graph.is_directed for graph in collection.graphs):
+        say("The model was trained on undirected graphs, and these are directed: its answers may be poor.")
     for note in *collection.notes, estimator.notes_[0]:
         say(note)
     explained = [_position(name, collection.ids) for name in dict.fromkeys(explain)]
@@ -39,12 +45,11 @@ def predict_with(
         figures["accuracy"] = 100 * (table["label"].astype(str) == table["predicted"].astype(str)).mean()
         say(f"Accuracy against their labels: {figures['accuracy']:.1f}%.")
     columns = pd.DataFrame(probabilities, columns=[f"p_{label}" for label in estimator.classes_])
-    if estimator.model == "gtm":
+    if estimator._model == "gtm":
         columns["novelty"] = estimator.novelty(collection.graphs)
     write_csv(folder.file("predictions.csv"), pd.concat([table, columns], axis=1))
     for position in explained:
-        _write_explanation(estimator.explain(collection.graphs[position]), position + 1, folder)
-        say(f"The files explanation{position + 1}* are for the graph {collection.ids[position]}.")
+        _write_explanation(estimator.explain(collection.graphs[position]), collection.ids[position], folder)
     return figures
 
 
@@ -58,9 +63,10 @@ def _position(name: str, ids: list[str]) -> int:
     return matches[0]
 
 
-def _write_explanation(explanation: Any, number: int, folder: RunFolder) -> None:
+def _write_explanation(explanation: Any, graph: str, folder: RunFolder) -> None:
+    name = "explanation_" + re.sub(r"[^\w.-]", lambda sign: quote(sign[0], safe=""), graph)
 
-    save_figure(folder.file(f"explanation{number}.png"), explanation.plot())
-    write_csv(folder.file(f"explanation{number}_nodes.csv"), explanation.to_frame())
+    save_figure(folder.file(f"{name}.png"), explanation.plot())
+    write_csv(folder.file(f"{name}_nodes.csv"), explanation.to_frame())
     if explanation.region_scores is not None:
-        write_csv(folder.file(f"explanation{number}_regions.csv"), explanation.regions())
+        write_csv(folder.file(f"{name}_regions.csv"), explanation.regions())

@@ -99,6 +99,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         self.weight_decay, self.validation_fraction, self.search = weight_decay, validation_fraction, search
         self.device, self.random_state, self.progress = device, random_state, progress
 
+    @torch.inference_mode(False)
     def fit(
         self, graphs: Iterable[Any], y: Any = None, validation: tuple[Iterable[Any], Any] | None = None
     ) -> Self:
@@ -185,6 +186,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         scores = self._apply(partial(surprise, self.network_), records).astype(float) - self._usual_surprise
         return np.where([record.n_nodes > 0 for record in records], scores, np.nan)
 
+    @torch.inference_mode(False)
     def explain(self, graph: Any, label: Any = None) -> Explanation:
         """Which nodes of one graph, and which regions of the maps, speak for its predicted class or ``label``."""
         if isinstance(graph, list | tuple) or getattr(graph, "num_graphs", 1) > 1:
@@ -220,7 +222,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         """Keep what `explain` and `novelty` need of the training graphs."""
         filled = [position for position, record in enumerate(records) if record.n_nodes]
         graphs, records = [graphs[i] for i in filled], [records[i] for i in filled]
-        network = self.network_
+        network, self._directed = self.network_, any(graph.outgoing for graph in graphs)
         self._typical = typical_nodes(network, graphs, records, numbers[filled]) if network.maps else None
         self._usual_surprise = (
             float(in_runs(partial(surprise, network), graphs).mean()) if self._model == "gtm" else None
@@ -230,7 +232,9 @@ class GraphClassifier(ClassifierMixin, Estimator):
         check_is_fitted(self)
         if not (records := as_records(graphs)):
             raise InputError("The list of graphs is empty.")
-        return in_runs(function, self._pack(records)).cpu().numpy()
+        packed = self._pack(records)
+        with torch.autocast(packed[0].sizes.device.type, enabled=False):
+            return in_runs(function, packed).cpu().numpy()
 
     def _pack(self, records: list[GraphRecord]) -> list[Graphs]:
         return pack(records, self._features, next(self.network_.parameters()).device, self._model != "blind")
@@ -246,16 +250,19 @@ class GraphClassifier(ClassifierMixin, Estimator):
         return {
             **{name: getattr(self, f"{name}_") for name in _SAVED},
             "model": self._model,
+            "directed": self._directed,
             "typical": self._typical,
             "usual_surprise": self._usual_surprise,
             "features": [asdict(feature) for feature in self._features],
             "network": dict(self.network_.state_dict()),
         }
 
+    @torch.inference_mode(False)
     def _restore_state(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, f"{name}_", state[name])
         self._model, self._features = state["model"], [Feature(**feature) for feature in state["features"]]
+        self._directed = state["directed"]
         self._typical, self._usual_surprise = state["typical"], state["usual_surprise"]
         width = sum(feature.width for feature in self._features)
         network = restore_network(

@@ -1,5 +1,6 @@
 """Why a graph classifier decided as it did."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _TYPICAL_NODES = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Explanation:
     """What `GraphClassifier.explain` returns. Scores are in log odds of ``label``: positive ones speak for it."""
 
@@ -49,25 +50,23 @@ class Explanation:
     def regions(self, top: int | None = 3) -> pd.DataFrame:
         """Each layer's ``top`` regions by score (None for all), with a row for each training node typical of one.
 
-        ``graph`` is that node's graph, by its position in the list given to `fit`; ``node`` is its id there.
+        ``index`` is the position of that node's graph in the list given to `fit`, ``graph`` that graph's id if it
+        came from files, and ``node`` the node's id.
         """
         if self.region_scores is None or self._typical is None:
             raise InputError("This model has no maps, and so no regions; 'gtm' and 'som' have.")
+        if top is not None and top < 1:
+            raise InputError(f"top must be at least 1, or None; got {top!r}.")
         scores = self.region_scores.reshape(len(self.region_scores), -1)
-        graphs, ids = self._typical["graphs"], self._typical["ids"].reshape(self._typical["graphs"].shape)
-        return pd.DataFrame(
-            {
-                "layer": layer + 1,
-                "region": region,
-                "score": scores[layer, region],
-                "graph": graphs[rank, layer, region],
-                "node": ids[rank, layer, region],
-                "distance": self._typical["distances"][rank, layer, region],
-            }
-            for layer in range(len(scores))
-            for region in (-scores[layer]).argsort(kind="stable")[:top]
-            for rank in range(len(graphs))
+        table = pd.DataFrame(
+            {name: self._typical[name] for name in ("layer", "region", "index", "graph", "node", "distance")}
         )
+        table.insert(2, "score", scores[table["layer"] - 1, table["region"]])
+        table = table.sort_values(
+            ["layer", "score", "region", "distance"], ascending=[True, False, True, True]
+        )
+        per_region = len(table) // scores.size
+        return table.groupby("layer").head((top or scores.size) * per_region).reset_index(drop=True)
 
     def plot(self, training_graphs: Iterable[Any] | None = None, *, attribute: Any = None) -> "Figure":
         """Draw the scores on the graph and on the maps.
@@ -80,12 +79,13 @@ class Explanation:
         examples = []
         if training_graphs is not None and self._typical is not None:
             records = as_records(training_graphs)
+            for number, digest in zip(self._typical["index"], self._typical["digest"], strict=True):
+                if number >= len(records) or _digest(records[number]) != digest:
+                    raise InputError("Give the graphs that fit was given, in the same order.")
             for layer, rows in self.regions(top=1).groupby("layer"):
+                chosen = rows[["index", "graph", "node"]].to_numpy()
                 examples.append(
-                    [
-                        _surroundings(records, row.graph, row.node, layer, attribute)
-                        for row in rows.itertuples()
-                    ]
+                    [(*_surroundings(records[at], node, layer, attribute), name) for at, name, node in chosen]
                 )
         return plot_explanation(self, self._graph.to_networkx(attribute), examples)
 
@@ -95,8 +95,21 @@ def typical_nodes(
 ) -> dict[str, Any]:
     """For each region, the training nodes nearest to its centre. ``numbers`` are the graphs' own."""
     owners, positions, distances = (x.cpu().numpy() for x in nearest_nodes(network, graphs, _TYPICAL_NODES))
-    ids = (records[owner].ids[position] for owner, position in zip(owners.flat, positions.flat, strict=True))
-    return {"graphs": numbers[owners], "ids": np.fromiter(map(_savable, ids), object), "distances": distances}
+    (_, layers, regions), index = np.indices(owners.shape), numbers[owners.ravel()]
+    own = [records[owner] for owner in owners.flat]
+    return {
+        "layer": layers.ravel() + 1,
+        "region": regions.ravel(),
+        "index": index,
+        "graph": np.array([record.name for record in own], object) if own[0].name else index,
+        "node": np.fromiter((_savable(g.ids[at]) for g, at in zip(own, positions.flat, strict=True)), object),
+        "distance": distances.ravel(),
+        "digest": np.array([_digest(record) for record in own]),
+    }
+
+
+def _digest(record: GraphRecord) -> int:
+    return zlib.crc32(record.arcs.astype("<i8").tobytes(), record.n_nodes)
 
 
 def _savable(node: Any) -> Any:
@@ -105,11 +118,10 @@ def _savable(node: Any) -> Any:
     return int(node) if isinstance(node, Integral) else node if isinstance(node, float) else str(node)
 
 
-def _surroundings(
-    records: list[GraphRecord], number: int, node: Any, radius: int, attribute: Any
-) -> tuple[Any, Any, int]:
-    """All that a layer sees of a node, the node, and its graph's number."""
-    found = [own for own in records[number].ids if _savable(own) == node] if number < len(records) else []
-    if not found:
-        raise InputError("Give the graphs that fit was given, in the same order.")
-    return nx.ego_graph(records[number].to_networkx(attribute), found[0], radius), found[0], number
+def _surroundings(record: GraphRecord, node: Any, radius: int, attribute: Any) -> tuple[nx.Graph, Any]:
+    """All that a layer sees of a node, and the node."""
+    graph = record.to_networkx(attribute)
+    if not (found := [own for own in graph if _savable(own) == node]):
+        raise InputError(f"Give the graphs that fit was given: one of these lacks the node {node!r}.")
+    heard = nx.ego_graph(nx.reverse_view(graph) if graph.is_directed() else graph, found[0], radius)
+    return graph.subgraph(heard), found[0]

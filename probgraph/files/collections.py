@@ -5,7 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -167,7 +167,7 @@ def _read_files(
     graphs, remarks = [], []
     for file in files:
         graph = read_graph(file, directed)
-        graphs += as_records([graph])
+        graphs.append(replace(as_records([graph])[0], name=file.name))
         remarks += [f"{file.name}: {note}" for note in graph.graph["notes"][1:]]
     if len(remarks) > 3:
         remarks[3:] = [f"... and {len(remarks) - 3:,} more notes on single files."]
@@ -179,7 +179,11 @@ def _read_files(
 def _summary(name: str, graphs: list[GraphRecord], labels: list[Any] | None) -> str:
     nodes, arcs = sum(graph.n_nodes for graph in graphs), sum(graph.arcs.shape[1] for graph in graphs)
     classes = "" if labels is None else f", {len(set(labels)):,} classes"
-    return f"Read {name}: {len(graphs):,} graphs, {nodes:,} nodes, {arcs:,} arcs (two an undirected edge){classes}."
+    count = f"{len(graphs):,} graphs" if len(graphs) > 1 else "1 graph"
+    links = (
+        f"{arcs:,} arcs, directed" if any(graph.is_directed for graph in graphs) else f"{arcs // 2:,} edges"
+    )
+    return f"Read {name}: {count}, {nodes:,} nodes, {links}{classes}."
 
 
 def _read_tu(folder: Path, name: str, directed: bool) -> Collection:
@@ -225,6 +229,7 @@ def _read_tu(folder: Path, name: str, directed: bool) -> Collection:
             {key: parts[g] for key, parts in pieces.items()},
             tuple(pieces),
             names=node_numbers[g].tolist(),
+            name=str(g + 1),
         )
         for g in range(n_graphs)
     ]

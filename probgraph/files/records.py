@@ -25,14 +25,21 @@ class GraphRecord:
     """A PyG graph's own ``y``."""
     names: Sequence[Any] | None = None
     """The nodes' ids, where they are not simply numbered from 0."""
+    name: str | None = None
+    """The graph's own id, in a collection that was read from files."""
+
+    @property
+    def is_directed(self) -> bool:
+        """Whether some arc lacks its reverse."""
+        return not np.array_equal(np.unique(self.arcs, axis=1), np.unique(self.arcs[::-1], axis=1))
 
     @property
     def ids(self) -> Sequence[Any]:
         return range(self.n_nodes) if self.names is None else self.names
 
     def to_networkx(self, attribute: Any = None) -> nx.Graph:
-        """The nodes and undirected edges, to draw. A node's ``text`` is its value of ``attribute``, if given."""
-        graph, ids = nx.empty_graph(self.ids), self.ids
+        """The nodes and edges, to draw. A node's ``text`` is its value of ``attribute``, if given."""
+        graph, ids = nx.empty_graph(self.ids, nx.DiGraph if self.is_directed else nx.Graph), self.ids
         if attribute is not None:
             if (values := self.attributes.get(attribute)) is None:
                 raise InputError(f"A graph lacks the attribute {attribute!r} on some or all of its nodes.")

@@ -144,7 +144,7 @@ class GTMAggregation(Aggregation):
             tol=tol,
             generator=generator,
         )
-        self._keep(fitted.state, _Status.FIXED)
+        self._keep(fitted.state, updates.statistics(fitted.state, source), _Status.FIXED)
         self.history_ = [score - self.in_channels * float(self.scale.log()) for score in fitted.history]
         return self
 
@@ -196,25 +196,35 @@ class GTMAggregation(Aggregation):
         """One step of EM on running statistics, in either mode. A map that was fixed follows from here on."""
         rows = self._checked_rows(x)
         updates, total = self._updates_on(rows.device), None
-        if self._status == _Status.CLEARED:
+        starts = not self._has_map() or self._has_outgrown_units(rows)
+        if starts:
             self._choose_units(rows)
         source = RowSource(self._in_units(rows))
         with torch.autocast(rows.device.type, enabled=False):
-            if self._status == _Status.CLEARED:
+            if starts:
                 state = pca_start(updates, source)
             else:
                 precision = self.precision.double()
                 state = MapState(self.weights.double(), precision, updates.regularization_at(precision))
-            if self._status == _Status.FOLLOWING:
+            if not starts and self.running_counts.any():
                 total = self._running_statistics()
                 total *= (_REMEMBERED_BATCHES * len(rows) / total.rows).clamp(max=1)
             em = IncrementalEM(updates, state, total)
             em.step(source)
         assert em.total is not None
-        self._keep(em.state, _Status.FOLLOWING)
-        self.running_counts.copy_(em.total.counts)
-        self.running_sums.copy_(em.total.sums)
-        self.running_scalars.copy_(torch.stack([getattr(em.total, name) for name in _RUNNING_SCALARS]))
+        self._keep(em.state, em.total, _Status.FOLLOWING)
+
+    def _has_map(self) -> bool:
+        # Weight averaging copies the buffers and not the status, so a map can arrive unannounced.
+        return self._status != _Status.CLEARED or bool(self.precision > 0)
+
+    def _has_outgrown_units(self, rows: Tensor) -> bool:
+        """Whether recent rows have spread ten times more, or less, than those that set the units."""
+        if not (self.normalize and self.running_counts.any()):
+            return False
+        total = self._running_statistics()
+        variance = total.squares / total.cells - (total.sums.sum(0) / total.rows).square().mean()
+        return not 0.01 < variance < 100 and bool((rows != rows[0]).any())
 
     def _running_statistics(self) -> Statistics:
         known = dict(zip(_RUNNING_SCALARS, self.running_scalars, strict=True))
@@ -228,10 +238,13 @@ class GTMAggregation(Aggregation):
         self._status = _Status.CLEARED
         self.history_ = []
 
-    def _keep(self, state: MapState, status: _Status) -> None:
+    def _keep(self, state: MapState, total: Statistics, status: _Status) -> None:
         self.centers.copy_(self._updates.centers(state))
         self.weights.copy_(state.weights)
         self.precision.copy_(state.precision)
+        self.running_counts.copy_(total.counts)
+        self.running_sums.copy_(total.sums)
+        self.running_scalars.copy_(torch.stack([getattr(total, name) for name in _RUNNING_SCALARS]))
         self._status = status
 
     def _updates_on(self, device: torch.device) -> MapUpdates:
@@ -249,7 +262,7 @@ class GTMAggregation(Aggregation):
         return (x - self.origin) / self.scale if self.normalize else x
 
     def _check_fitted(self) -> None:
-        if self._status == _Status.CLEARED:
+        if not self._has_map():
             raise InputError(
                 "This GTMAggregation has no map yet. Call fit(x), or run it on some batches in training mode."
             )

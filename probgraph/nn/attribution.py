@@ -7,11 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probgraph.models.gtm_maths import log_density
 from probgraph.nn import fused
 from probgraph.nn.batching import Graphs, dense, runs_of_nodes
+from probgraph.nn.joint_network import Committee
 from probgraph.nn.training import Trained
 
 _PATH_POINTS = 128
+# Where few embeddings are distinct, a map's β grows without bound, and would make the least offset a surprise.
+_MOST_PRECISION = 100.0
 
 
 def node_scores(network: Trained, graph: Graphs, target: int, intrinsic: list[bool]) -> tuple[Tensor, float]:
@@ -64,10 +68,14 @@ def lattice_activity(network: Trained, graphs: Graphs) -> Tensor:
 
 
 def surprise(network: Trained, graphs: Graphs) -> Tensor:
-    """For each graph, -log p(tanh h) under the maps: summed over the layers, and averaged over the nodes."""
-    layers: Any = zip(network.maps, network.embed(graphs), strict=True)
-    of_nodes = torch.stack([-lattice.log_likelihood(x.tanh()) for lattice, x in layers]).sum(0)
-    return _means(of_nodes[:, None], graphs)[:, 0]
+    """For each graph, -log p(tanh h) under the maps: summed over the layers, and averaged over nodes and cycles."""
+    members: Any = network.members if isinstance(network, Committee) else [network]
+    densities = [
+        log_density(x.tanh(), lattice.centers, lattice.precision.clamp(max=_MOST_PRECISION))
+        for member in members
+        for lattice, x in zip(member.maps, member.embed(graphs), strict=True)
+    ]
+    return -_means(torch.stack(densities, dim=1), graphs).sum(1) / len(members)
 
 
 @torch.no_grad()

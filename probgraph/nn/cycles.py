@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from probgraph.nn.aggregation import GTMAggregation
 from probgraph.nn.joint_network import Committee, JointNetwork
 from probgraph.nn.training import Phase, Score, Trainer, in_runs, without_denormals
 from probgraph.progress import progress_bar
@@ -84,6 +85,9 @@ class CycleTrainer(Trainer[JointNetwork]):
             recipe.rate, epochs * math.ceil(len(self.training.graphs) / recipe.batch_size)
         )
         self.fit_maps(_MAP_PATIENCE)
+        for lattice in network.maps:
+            if isinstance(lattice, GTMAggregation):
+                lattice.running_counts.zero_()  # those rows had no dropout; running EM starts without them
         for _ in range(epochs):
             loss = self.epoch([network], network, optimizer, self.training)
             phase.record(loss, self.score(self._validation_votes()[-1], self.validation.targets))

@@ -52,7 +52,7 @@ class Mask(NamedTuple):
         return 256 / (256 - self.threshold)
 
     def apply(self, x: Tensor) -> Tensor:
-        return x * ((self.noise[: x.numel()].view(x.shape) >= self.threshold) * self.scale)
+        return x * (self.noise[: x.numel()].view(x.shape) >= self.threshold) * self.scale
 
 
 class Norm(nn.BatchNorm1d):

@@ -17,11 +17,11 @@ _MOST_NAMES = 60
 _RINGS = "tab:green", "tab:purple", "black"
 _COLORS = "RdBu_r"
 
-Example = tuple[nx.Graph, Any, int]
+Example = tuple[nx.Graph, Any, Any]
 
 
 def plot_explanation(explanation: Any, graph: nx.Graph, examples: Sequence[Sequence[Example]]) -> Figure:
-    """``examples`` has, for each layer or for none, typical nodes as (surroundings, node, graph's number)."""
+    """``examples`` has, for each layer or for none, typical nodes as (surroundings, node, graph's id)."""
     import matplotlib.pyplot as plt
 
     maps = () if explanation.region_scores is None else explanation.region_scores
@@ -66,6 +66,7 @@ def _draw_scores(ax: Axes, explanation: Any, graph: nx.Graph) -> None:
             area * (1.3 + 0.3 * layer) ** 2,
             facecolors="none",
             edgecolors=_RINGS[layer],
+            linewidths=area / 300,
         )
     for node, place, score in zip(nodes, places, scores, strict=True) if len(nodes) <= _MOST_NAMES else ():
         name = short_label(graph.nodes[node].get("text", node), 12)
@@ -96,8 +97,8 @@ def _draw_map(ax: Axes, scores: np.ndarray, layer: int) -> None:
 
 
 def _draw_example(ax: Axes, example: Example, color: str) -> None:
-    graph, center, number = example
-    nodes = list(nx.bfs_tree(graph, center))[:_MOST_NAMES]
+    graph, center, name = example
+    nodes = list(nx.bfs_tree(graph.to_undirected(), center))[:_MOST_NAMES]
     places = _draw_edges(ax, graph, nodes)
     ax.scatter(
         places[:, 0], places[:, 1], [70] + [22] * (len(nodes) - 1), [color] + ["0.7"] * (len(nodes) - 1)
@@ -110,17 +111,22 @@ def _draw_example(ax: Axes, example: Example, color: str) -> None:
             textcoords="offset points",
             size=7,
         )
-    ax.set_title(f"Typical: graph {number},\nnode {short_label(center)}", fontsize=8)
+    ax.set_title(f"Typical: graph {short_label(name)},\nnode {short_label(center)}", fontsize=8)
 
 
 def _draw_edges(ax: Axes, graph: nx.Graph, nodes: list[Any]) -> np.ndarray:
     """Returns the nodes' places."""
-    part = nx.from_scipy_sparse_array(nx.to_scipy_sparse_array(graph, nodes))
+    matrix = nx.to_scipy_sparse_array(graph, nodes)
+    part = nx.from_scipy_sparse_array(matrix)
     layout = nx.kamada_kawai_layout(part) if nx.is_connected(part) else nx.spring_layout(part, seed=0)
     places = np.array([layout[row] for row in range(len(nodes))])
     ax.add_collection(
         LineCollection([places[list(edge)] for edge in part.edges], colors="0.7", linewidths=0.8, zorder=0)
     )
+    if graph.is_directed() and matrix.nnz <= _MOST_NODES:
+        arrow = {"arrowstyle": "-|>", "color": "0.6", "linewidth": 0}
+        for source, target in places[np.transpose(matrix.nonzero())]:
+            ax.annotate("", source + 0.7 * (target - source), source, arrowprops=arrow, zorder=0)
     ax.margins(0.08)
     ax.set_axis_off()
     return places

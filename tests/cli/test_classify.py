@@ -50,13 +50,27 @@ def test_classify_refit_and_predict_on_graph_files(cli, tmp_path):
         np.testing.assert_allclose(table["novelty"], model.novelty(graphs), atol=1e-3)
 
     assert cli("predict", out, data, "--explain", "03", "--out", tmp_path / "why").status == 0
-    nodes = pd.read_csv(tmp_path / "why" / "explanation4_nodes.csv").sort_values("node")
+    nodes = pd.read_csv(tmp_path / "why" / "explanation_03.graphml_nodes.csv").sort_values("node")
     np.testing.assert_allclose(nodes["score"], model.explain(GRAPHS[3]).node_scores, atol=1e-5)
-    assert {"explanation4.png", "explanation4_regions.csv"} < {
-        file.name for file in (tmp_path / "why").iterdir()
-    }
+    assert {"explanation_03.graphml.png"} < {file.name for file in (tmp_path / "why").iterdir()}
+    regions = pd.read_csv(tmp_path / "why" / "explanation_03.graphml_regions.csv")
+    assert regions["graph"].tolist() == [f"{number:02}.graphml" for number in regions["index"]]
     refused = cli("predict", out, data, "--explain", "3", "--out", tmp_path / "why not")
     assert refused.status == 2 and "matches 0 graphs" in refused.err
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_predict_reads_arcs_if_the_model_was_trained_on_them(cli, tmp_path):
+    data, run = tmp_path / "stars", tmp_path / "run"
+    data.mkdir()
+    for number in range(8):
+        arcs = [(0, leaf)[:: 1 if number % 2 else -1] for leaf in range(1, 4 + number)]
+        pd.DataFrame(arcs, columns=["source", "target"]).to_csv(data / f"{number}.csv", index=False)
+    pd.DataFrame({"file": range(8), "label": ["in", "out"] * 4}).to_csv(data / "labels.csv", index=False)
+    assert "52 arcs, directed" in cli("classify", data, *QUICK, "--directed", "--refit", "--out", run).out
+    for name, flags in ("told", ["--directed"]), ("not told", ["--explain", "1"]):
+        assert cli("predict", run, data, *flags, "--out", tmp_path / name).status == 0
+    assert len({(tmp_path / name / "predictions.csv").read_text() for name in ("told", "not told")}) == 1
 
 
 @pytest.mark.usefixtures("no_pictures")

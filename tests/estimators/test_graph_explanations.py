@@ -2,6 +2,7 @@ import matplotlib.pyplot as plt
 import networkx as nx
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist
 from scipy.special import logit, logsumexp
 from scipy.stats import multivariate_normal
@@ -82,16 +83,44 @@ def test_typical_nodes_are_the_training_nodes_nearest_to_each_centre(fitted, tmp
 def test_novelty_is_minus_the_mean_log_likelihood_from_that_of_the_training_graphs(fitted):
     def surprise(graph):
         total = 0
-        for lattice, x in zip(fitted.network_.maps, embedded(fitted, graph), strict=True):
-            logs = [multivariate_normal(c, 1 / lattice.precision.item()).logpdf(x) for c in lattice.centers]
-            total -= (logsumexp(logs, axis=0) - np.log(20)).mean()
-        return total
+        members = getattr(fitted.network_, "members", [fitted.network_])
+        for member in members:
+            for lattice, x in zip(member.maps, member.embed(*fitted._pack(as_records([graph]))), strict=True):
+                variance = max(1 / lattice.precision.item(), 0.01)
+                logs = [multivariate_normal(c, variance).logpdf(x.detach().tanh()) for c in lattice.centers]
+                total -= (logsumexp(logs, axis=0) - np.log(20)).mean()
+        return total / len(members)
 
     found = fitted.novelty([nx.Graph(), *GRAPHS])
     assert np.isnan(found[0])
     assert found[1] - found[2] == pytest.approx(surprise(GRAPHS[0]) - surprise(GRAPHS[1]), abs=0.01)
     training = hold_out(fitted.classes_.searchsorted(LABELS), 0.1, seed=0)[0]
     assert found[1:][training].mean() == pytest.approx(0, abs=1e-3)
+
+
+def test_novelty_keeps_its_scale_where_few_nodes_differ():
+    graphs = [make(n) for n in range(5, 20) for make in (nx.cycle_graph, nx.path_graph)]
+    classifier = GraphClassifier(epochs=10, random_state=0).fit(graphs, [0, 1] * 15)
+    assert np.abs(classifier.novelty(graphs)).max() < 100 < classifier.novelty([nx.complete_graph(6)])[0]
+
+
+def test_the_callers_torch_modes_change_nothing(tmp_path):
+    def answers():
+        GraphClassifier(**QUICK, random_state=0, device="cpu").fit(GRAPHS, LABELS).save(tmp_path / "model")
+        return load(tmp_path / "model", "cpu")
+
+    plain = answers()
+    with torch.inference_mode():
+        inferred = answers()
+        np.testing.assert_array_equal(*(own.explain(GRAPHS[0]).node_scores for own in (plain, inferred)))
+    with torch.autocast("cpu"):
+        lowered = plain.predict_proba(GRAPHS)
+    np.testing.assert_array_equal(lowered, plain.predict_proba(GRAPHS))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert np.isfinite(answers().explain(GRAPHS[0]).node_scores).all()
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_picture_shows_the_scores_and_keeps_text_as_text(fitted):
@@ -121,8 +150,9 @@ def test_mistakes_are_named(fitted):
         "one graph": lambda: fitted.explain(GRAPHS),
         "no nodes": lambda: fitted.explain(nx.Graph()),
         "'ring', 'star'": lambda: fitted.explain(GRAPHS[0], "cube"),
-        "graphs that fit was given": lambda: fitted.explain(GRAPHS[0]).plot(GRAPHS[:1]),
+        "graphs that fit was given": lambda: fitted.explain(GRAPHS[0]).plot(GRAPHS[::-1]),
         "lacks the attribute 'mass'": lambda: fitted.explain(GRAPHS[0]).plot(attribute="mass"),
+        "top must": lambda: fitted.explain(GRAPHS[0]).regions(0),
         "no maps": lambda: plain.explain(GRAPHS[0]).regions(),
         "model='pooling' lacks": lambda: plain.novelty(GRAPHS),
     }.items():

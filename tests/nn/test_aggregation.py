@@ -184,7 +184,28 @@ def test_temperature_softens_the_output_and_leaves_the_map_and_its_likelihood():
     np.testing.assert_allclose(warm.log_likelihood(x), logsumexp(logs, axis=1) - np.log(20), atol=1e-3)
 
 
-def test_partial_fit_moves_a_fixed_map(fitted):
+@pytest.mark.parametrize("first", [sheet() * 0 + 3, sheet() * 1e-7 + 1, sheet() * 1e-4, sheet() * 100])
+def test_a_following_map_recovers_from_an_odd_first_batch(first):
+    odd, usual = GTMAggregation(3, **SMALL), GTMAggregation(3, **SMALL)
+    odd(first)
+    for seed in range(150):
+        odd(sheet(64, seed)), usual(sheet(64, seed))
+    assert density(odd, sheet()) > density(usual, sheet()) - 0.3
+
+
+def test_a_map_survives_weight_averaging():
+    aggr = GTMAggregation(3, out_channels=2, **SMALL)
+    averaged, x = torch.optim.swa_utils.AveragedModel(aggr), sheet()
+    aggr(x)
+    averaged.update_parameters(aggr)
+    torch.testing.assert_close(averaged.eval()(x), aggr.eval()(x))
+    torch.testing.assert_close(averaged.train()(x + 0.1), aggr.train()(x + 0.1))
+
+
+def test_partial_fit_moves_a_fixed_map_as_far_as_its_rows_warrant(fitted):
+    before = density(fitted, sheet())
+    fitted.partial_fit(sheet(5, seed=2))
+    assert density(fitted, sheet()) > before - 0.2
     moved = sheet(seed=1) + 1
     before = fitted.eval().log_likelihood(moved).mean()
     for _ in range(5):
