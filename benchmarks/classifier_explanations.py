@@ -24,16 +24,20 @@ def motifs(data):
             graphs, labels = motif_graphs(task, 300, seed)
             classifier = GraphClassifier(random_state=seed).fit(graphs[:200], labels[:200])
             accuracy = classifier.score(graphs[200:], labels[200:])
-            yield {
-                "task": task,
-                "seed": seed,
-                "accuracy": accuracy,
-                "auc": motif_auc(classifier, graphs[201::2]),
-                "auc_of_the_other_motif": TASKS[task][1] and motif_auc(classifier, graphs[200::2]),
-                "auc_of_degree": np.mean(
-                    [auc_of(graph, [d for _, d in graph.degree]) for graph in graphs[201::2]]
-                ),
-            }
+            for motif, own in ("first", graphs[201::2]), ("second", graphs[200::2] if TASKS[task][1] else []):
+                if own:
+                    aucs = {
+                        name: motif_auc(classifier, own, name) for name in ("node_scores", "node_enrichment")
+                    }
+                    degree = np.mean([auc_of(graph, [count for _, count in graph.degree]) for graph in own])
+                    yield {
+                        "task": task,
+                        "seed": seed,
+                        "motif": motif,
+                        "accuracy": accuracy,
+                        **aucs,
+                        "degree": degree,
+                    }
 
 
 def novelty(data):

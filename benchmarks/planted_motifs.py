@@ -22,9 +22,9 @@ def motif_graphs(task, n_graphs, seed):
     return graphs, labels
 
 
-def motif_auc(classifier, graphs):
+def motif_auc(classifier, graphs, measure="node_scores"):
     """The mean over the graphs, each explained for the class that it is predicted to have."""
-    return np.mean([auc_of(graph, classifier.explain(graph).node_scores) for graph in graphs])
+    return np.mean([auc_of(graph, getattr(classifier.explain(graph), measure)) for graph in graphs])
 
 
 def auc_of(graph, scores):

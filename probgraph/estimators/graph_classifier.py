@@ -17,7 +17,14 @@ from probgraph.estimators.graph_explanations import Explanation, typical_nodes
 from probgraph.estimators.graph_features import Feature, NodeFeatures, choose_features, pack
 from probgraph.estimators.graph_labels import class_weights, distinct_classes, encode, hold_out, label_array
 from probgraph.files.records import GraphRecord, as_records
-from probgraph.nn.attribution import lattice_activity, node_places, node_scores, surprise
+from probgraph.nn.attribution import (
+    class_activity,
+    enrichment,
+    lattice_activity,
+    node_places,
+    node_scores,
+    surprise,
+)
 from probgraph.nn.batching import Graphs
 from probgraph.nn.building import TRAINERS, build_network, restore_network
 from probgraph.nn.recipe import MODELS, SETTINGS, Recipe, draw_recipes, resolve_recipe
@@ -151,7 +158,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         self.settings_ = asdict(trainer.recipe)
         self.history_ = [asdict(phase) for phase in trainer.phases]
         self.trials_ = trials if recipe.search else []
-        self._survey(training.graphs, parts[0][0], numbers)
+        self._survey(training, parts[0][0], numbers)
         return self
 
     def predict_proba(self, graphs: Iterable[Any]) -> np.ndarray:
@@ -201,11 +208,12 @@ class GraphClassifier(ClassifierMixin, Estimator):
         (packed,) = self._pack(records)
         intrinsic = [feature.kind != "degree" for feature in self._features for _ in range(feature.width)]
         scores, baseline = node_scores(self.network_, packed, target, intrinsic)
-        region_scores = node_regions = None
+        region_scores = node_regions = node_enrichment = None
         if self.network_.maps:
             places = node_places(self.network_, packed)
             region_scores = (scores @ places).reshape(-1, *self.settings_["grid"]).double().cpu().numpy()
             node_regions = places.argmax(2).cpu().numpy()
+            node_enrichment = enrichment(places, self._activity, target).double().cpu().numpy()
         return Explanation(
             classes[target],
             float(probabilities[target]),
@@ -214,16 +222,23 @@ class GraphClassifier(ClassifierMixin, Estimator):
             scores.double().cpu().numpy(),
             region_scores,
             node_regions,
+            node_enrichment,
             records[0],
             self._typical,
         )
 
-    def _survey(self, graphs: Sequence[Graphs], records: list[GraphRecord], numbers: np.ndarray) -> None:
+    def _survey(self, training: Labeled, records: list[GraphRecord], numbers: np.ndarray) -> None:
         """Keep what `explain` and `novelty` need of the training graphs."""
         filled = [position for position, record in enumerate(records) if record.n_nodes]
-        graphs, records = [graphs[i] for i in filled], [records[i] for i in filled]
+        graphs, records = [training.graphs[i] for i in filled], [records[i] for i in filled]
         network, self._directed = self.network_, any(graph.outgoing for graph in graphs)
-        self._typical = typical_nodes(network, graphs, records, numbers[filled]) if network.maps else None
+        self._typical: Any = None
+        self._activity: Any = None
+        if network.maps:
+            self._typical = typical_nodes(network, graphs, records, numbers[filled])
+            self._activity = class_activity(
+                network, graphs, training.targets[filled], len(self.classes_)
+            ).cpu()
         self._usual_surprise = (
             float(in_runs(partial(surprise, network), graphs).mean()) if self._model == "gtm" else None
         )
@@ -251,6 +266,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
             **{name: getattr(self, f"{name}_") for name in _SAVED},
             "model": self._model,
             "directed": self._directed,
+            "activity": self._activity,
             "typical": self._typical,
             "usual_surprise": self._usual_surprise,
             "features": [asdict(feature) for feature in self._features],
@@ -262,7 +278,7 @@ class GraphClassifier(ClassifierMixin, Estimator):
         for name in _SAVED:
             setattr(self, f"{name}_", state[name])
         self._model, self._features = state["model"], [Feature(**feature) for feature in state["features"]]
-        self._directed = state["directed"]
+        self._directed, self._activity = state["directed"], state["activity"]
         self._typical, self._usual_surprise = state["typical"], state["usual_surprise"]
         width = sum(feature.width for feature in self._features)
         network = restore_network(

@@ -37,12 +37,16 @@ class Explanation:
     """(layers, *grid): the nodes' scores, shared out over each map by where they lie. None without maps."""
     node_regions: np.ndarray | None = field(repr=False)
     """(layers, nodes): each node's strongest region, numbered as in ``region_scores[layer].ravel()``."""
+    node_enrichment: np.ndarray | None = field(repr=False)
+    """How much more the class's training graphs use each node's regions than the others' do, as a log ratio."""
     _graph: GraphRecord = field(repr=False)
     _typical: dict[str, Any] | None = field(repr=False)
 
     def to_frame(self) -> pd.DataFrame:
         """One row a node, the highest score first, with its region on each map."""
         table = pd.DataFrame({"node": pd.Series(self.nodes, dtype=object), "score": self.node_scores})
+        if self.node_enrichment is not None:
+            table["enrichment"] = self.node_enrichment
         for layer, regions in enumerate(() if self.node_regions is None else self.node_regions, 1):
             table[f"region{layer}"] = regions
         return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)

@@ -16,6 +16,8 @@ from probgraph.nn.training import Trained
 _PATH_POINTS = 128
 # Where few embeddings are distinct, a map's β grows without bound, and would make the least offset a surprise.
 _MOST_PRECISION = 100.0
+# Every class is taken to use every region a little, as a share of even use.
+_LEAST_USE = 1 / 16
 
 
 def node_scores(network: Trained, graph: Graphs, target: int, intrinsic: list[bool]) -> tuple[Tensor, float]:
@@ -65,6 +67,25 @@ def node_places(network: Trained, graphs: Graphs) -> Tensor:
 def lattice_activity(network: Trained, graphs: Graphs) -> Tensor:
     """(graphs, layers, K): the mean activation of each graph's nodes."""
     return torch.stack([_means(dense(x), graphs) for x in network.activations(graphs)], dim=1)
+
+
+@torch.no_grad()
+def class_activity(network: Trained, graphs: Sequence[Graphs], targets: Tensor, n_classes: int) -> Tensor:
+    """(classes, layers, K): the sum of `lattice_activity` over each class's graphs."""
+    runs = list(runs_of_nodes(graphs))
+    total: Any = None
+    for run, own in zip(runs, targets.split(list(map(len, runs))), strict=True):
+        activity = lattice_activity(network, Graphs.join(run))
+        total = activity.new_zeros(n_classes, *activity.shape[1:]) if total is None else total
+        total.index_add_(0, own, activity)
+    return total
+
+
+def enrichment(places: Tensor, activity: Tensor, target: int) -> Tensor:
+    """For each node, the mean log ratio of its regions' use by class ``target`` to their use by the others."""
+    sides = torch.stack([activity[target], activity.sum(0) - activity[target]]).to(places)
+    own, others = (torch.nn.functional.normalize(sides, p=1, dim=2) + _LEAST_USE / places.shape[2]).log()
+    return torch.einsum("lnk,lk->n", places, own - others) / len(places)
 
 
 def surprise(network: Trained, graphs: Graphs) -> Tensor:

@@ -34,6 +34,7 @@ def test_a_planted_motif_ranks_first_and_an_unseen_one_is_novel():
     classifier = GraphClassifier(epochs=40, cycles=2, random_state=0).fit(graphs[:200], labels[:200])
     assert classifier.score(graphs[200:], labels[200:]) > 0.9
     assert motif_auc(classifier, graphs[201::2]) >= 0.85
+    assert motif_auc(classifier, graphs[200:], "node_enrichment") >= 0.85  # rings too
     grids = motif_graphs("grid or nothing", 60, seed=6)[0][1::2]
     assert roc_auc_score(np.arange(90) >= 60, classifier.novelty(graphs[200:] + grids)) > 0.8
 
@@ -78,6 +79,17 @@ def test_typical_nodes_are_the_training_nodes_nearest_to_each_centre(fitted, tmp
         np.testing.assert_allclose(
             found, sorted(own[:, region].min() for own in distances.values())[:3], atol=2e-3
         )
+
+
+def test_enrichment_is_the_log_ratio_of_the_classes_use_of_a_nodes_regions(fitted):
+    training = hold_out(fitted.classes_.searchsorted(LABELS), 0.1, seed=0)[0]
+    activity = fitted.lattice_activity(GRAPHS).reshape(40, 3, 20)
+    use = [activity[[i for i in training if LABELS[i] == label]].sum(0) for label in ("star", "ring")]
+    star, ring = (np.log(own / own.sum(1, keepdims=True) + 1 / 320) for own in use)
+    lone = GRAPHS[0].subgraph([7])
+    places = fitted.lattice_activity([lone]).reshape(3, 20)
+    expected = np.average(star - ring, axis=1, weights=places).mean()
+    assert fitted.explain(lone, "star").node_enrichment == pytest.approx([expected], abs=1e-3)
 
 
 def test_novelty_is_minus_the_mean_log_likelihood_from_that_of_the_training_graphs(fitted):
