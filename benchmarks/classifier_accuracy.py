@@ -81,7 +81,7 @@ def difference(ours, theirs):
     paired = (ours["accuracy"] - theirs["accuracy"]).dropna().to_numpy()
     if len(paired) < 2:
         return ""
-    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*corrected_t_test(paired, 1 / (N_FOLDS - 1)))
+    return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*corrected_t_test(paired, 1 / (N_FOLDS - 1)))
 
 
 def table(header, rows):
